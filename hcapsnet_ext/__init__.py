@@ -1,0 +1,1 @@
+"""Dynamic routing for capsule networks."""
