@@ -1,0 +1,56 @@
+"""The margin loss of Sabour, Frosst and Hinton."""
+
+import torch
+from torch import Tensor, nn
+
+from hcapsnet_ext.precision import widen
+from hcapsnet_ext.validation import check_choice, check_non_negative, check_tensor
+
+
+class MarginLoss(nn.Module):
+    """Σ_k T_k · max(0, m_plus - L_k)² + down_weight · (1 - T_k) · max(0, L_k - m_minus)² for each sample.
+
+    The input is the capsules' lengths L [..., K], or the capsules [B, K, E] themselves. The target is
+    class indices [...], or soft or multi-hot labels T [..., K]. ``reduction`` runs over the samples:
+    "mean", "sum" or "none". Half-precision input gives a float32 loss.
+    """
+
+    def __init__(
+        self, m_plus: float = 0.9, m_minus: float = 0.1, down_weight: float = 0.5, reduction: str = "mean"
+    ) -> None:
+        super().__init__()
+        for name, value in (("m_plus", m_plus), ("m_minus", m_minus), ("down_weight", down_weight)):
+            check_non_negative(name, value)
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        self.m_plus, self.m_minus, self.down_weight, self.reduction = m_plus, m_minus, down_weight, reduction
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        check_tensor("input", input)
+        check_tensor("target", target)
+        if not input.is_floating_point():
+            raise TypeError(f"input must hold floating-point lengths or capsules, got {input.dtype}")
+        if target.device != input.device:
+            raise ValueError(f"target is on {target.device}, but input is on {input.device}")
+        # As in cross_entropy, the target's dtype says whether it holds indices.
+        indices = not target.is_floating_point() and target.dtype != torch.bool
+        lengths, length_axes = widen(input), target.dim() + indices
+        if lengths.dim() == length_axes + 1:
+            lengths = torch.linalg.vector_norm(lengths, dim=-1)
+        if lengths.dim() != length_axes or not length_axes or lengths.shape[: target.dim()] != target.shape:
+            raise ValueError(
+                "target must be integer indices [...] or float or bool labels [..., K] for input [..., K] or "
+                f"[..., K, E], got {target.dtype} {list(target.shape)} for input {list(input.shape)}"
+            )
+        if indices:
+            # Unlike a comparison with arange, scatter rejects an index that is out of range.
+            target = torch.zeros_like(lengths).scatter(-1, target.long()[..., None], 1.0)
+        present = target.to(lengths.dtype)
+        too_short = (self.m_plus - lengths).relu().square()
+        too_long = (lengths - self.m_minus).relu().square()
+        losses = (present * too_short + self.down_weight * (1 - present) * too_long).sum(-1)
+        if self.reduction == "none":
+            return losses
+        return losses.mean() if self.reduction == "mean" else losses.sum()
+
+    def extra_repr(self) -> str:
+        return f"m_plus={self.m_plus}, m_minus={self.m_minus}, down_weight={self.down_weight}, reduction={self.reduction!r}"

@@ -1,0 +1,285 @@
+"""The fully connected capsule layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hcapsnet_ext.functional import dynamic_routing
+from hcapsnet_ext.layers.initialisation import default_std
+from hcapsnet_ext.layers.layouts import SIZE_NAMES, convert_weight, parse_layout
+from hcapsnet_ext.validation import (
+    check_choice,
+    check_count,
+    check_flag,
+    check_non_negative,
+    check_options,
+    check_routing,
+    check_tensor,
+)
+
+# What the default initialisation assumes when the number of inputs is left open.
+_TYPICAL_SEQUENCE_LENGTH = 32
+
+
+class RoutingCapsules(nn.Module):
+    """Route capsules [..., in_capsules, in_dim] to [..., out_capsules, out_dim] by agreement.
+
+    Args:
+        in_capsules: may be None if inputs share their weights, for sequences of any length.
+        bias: learn ``bias`` [J, E], which starts at zero.
+        learn_logits: learn the initial ``logits`` [I, J].
+        share_weights: None, or the axis along which ``weight`` [I, J, E, D] has size 1: "inputs",
+            "outputs" or "both".
+        init_std: the deviation of the normal initial weights. By default it follows from the sizes.
+
+    The other arguments are those of `dynamic_routing`, and are kept as attributes.
+    """
+
+    def __init__(
+        self,
+        in_capsules: int | None,
+        in_dim: int,
+        out_capsules: int,
+        out_dim: int,
+        iterations: int = 3,
+        *,
+        bias: bool = False,
+        learn_logits: bool = False,
+        share_weights: str | None = None,
+        mask_after_softmax: bool = False,
+        softmax_over: str = "outputs",
+        detach: bool = False,
+        leaky: bool = False,
+        activation: str | None = "squash",
+        squash_k: float = 1.0,
+        eps: float = 1e-7,
+        return_coupling: bool = False,
+        init_std: float | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("share_weights", share_weights, (None, "inputs", "outputs", "both"))
+        inputs_share = share_weights in ("inputs", "both")
+        if in_capsules is not None:
+            check_count("in_capsules", in_capsules)
+        elif learn_logits or not inputs_share:
+            raise ValueError(
+                'in_capsules can be None only with share_weights="inputs" or "both", and no learn_logits'
+            )
+        for name, size in (("in_dim", in_dim), ("out_capsules", out_capsules), ("out_dim", out_dim)):
+            check_count(name, size)
+        check_flag("bias", bias)
+        check_flag("learn_logits", learn_logits)
+        check_options(
+            iterations,
+            mask_after_softmax,
+            softmax_over,
+            detach,
+            leaky,
+            activation,
+            squash_k,
+            eps,
+            return_coupling,
+            backend,
+        )
+        if init_std is not None:
+            check_non_negative("init_std", init_std)
+
+        self.in_capsules, self.in_dim = in_capsules, in_dim
+        self.out_capsules, self.out_dim = out_capsules, out_dim
+        self.iterations, self.share_weights = iterations, share_weights
+        self.mask_after_softmax, self.softmax_over = mask_after_softmax, softmax_over
+        self.detach, self.leaky = detach, leaky
+        self.activation, self.squash_k, self.eps = activation, squash_k, eps
+        self.return_coupling, self.init_std, self.backend = return_coupling, init_std, backend
+
+        def parameter(*shape: Any) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        weight_outputs = 1 if share_weights in ("outputs", "both") else out_capsules
+        self.weight = parameter(1 if inputs_share else in_capsules, weight_outputs, out_dim, in_dim)
+        self.bias: nn.Parameter | None
+        self.logits: nn.Parameter | None
+        self.register_parameter("bias", parameter(out_capsules, out_dim) if bias else None)
+        self.register_parameter("logits", parameter(in_capsules, out_capsules) if learn_logits else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw new weights, and restart the bias and the learned logits."""
+        nn.init.normal_(self.weight, std=self._default_std() if self.init_std is None else self.init_std)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+        if self.logits is not None:
+            # Outputs that share their weights differ only by their logits.
+            nn.init.normal_(self.logits, std=float(self.weight.shape[1] != self.out_capsules))
+
+    def _default_std(self) -> float:
+        in_capsules = self.in_capsules or _TYPICAL_SEQUENCE_LENGTH
+        inputs_share = self.share_weights in ("inputs", "both")
+        return default_std(
+            in_capsules,
+            self.out_dim,
+            independent_votes=min(in_capsules, self.in_dim) if inputs_share else in_capsules,
+            softmax_size=(in_capsules if self.softmax_over == "inputs" else self.out_capsules) + self.leaky,
+            iterations=self.iterations,
+            activation=self.activation,
+            squash_k=self.squash_k,
+        )
+
+    def forward(
+        self,
+        u: Tensor,
+        input_mask: Tensor | None = None,
+        *,
+        output_mask: Tensor | None = None,
+        logits: Tensor | None = None,
+    ) -> Any:
+        """Route u. ``logits`` are added to the learned ones, if there are any."""
+        check_tensor("u", u)
+        if u.dim() < 2 or u.shape[-1] != self.in_dim or self.in_capsules not in (None, u.shape[-2]):
+            raise ValueError(
+                f"u must have shape [..., {self.in_capsules or 'I'}, {self.in_dim}], got {list(u.shape)}"
+            )
+        return dynamic_routing(
+            u,
+            self.weight,
+            self.iterations,
+            bias=self.bias,
+            logits=self._initial_logits(u, logits),
+            input_mask=input_mask,
+            mask_after_softmax=self.mask_after_softmax,
+            output_mask=output_mask,
+            softmax_over=self.softmax_over,
+            detach=self.detach,
+            leaky=self.leaky,
+            activation=self.activation,
+            squash_k=self.squash_k,
+            eps=self.eps,
+            return_coupling=self.return_coupling,
+            backend=self.backend,
+        )
+
+    def _initial_logits(self, u: Tensor, logits: Tensor | None) -> Tensor | None:
+        if logits is None:
+            if self.logits is None and self.weight.shape[1] != self.out_capsules:
+                raise ValueError(
+                    "outputs that share their weights are all equal without initial logits: "
+                    "pass logits, such as random ones, or build the layer with learn_logits=True"
+                )
+            return self.logits
+        # Logits set J where the weight has none, but the layer has promised its own.
+        found = check_routing(u, self.weight, None, logits, None, None).out_capsules
+        if found not in (1, self.out_capsules):
+            raise ValueError(
+                f"logits must end in an axis of size {self.out_capsules}, got {list(logits.shape)}"
+            )
+        if self.logits is not None:
+            return logits + self.logits
+        return logits if found == self.out_capsules else logits.expand(*logits.shape[:-1], self.out_capsules)
+
+    @classmethod
+    def from_weight(
+        cls,
+        tensor: Tensor,
+        layout: str,
+        iterations: int = 3,
+        *,
+        bias: Tensor | None = None,
+        logits: Tensor | None = None,
+        **options: Any,
+    ) -> "RoutingCapsules":
+        """Build a layer from a copy of another project's weight, on its device and in its dtype.
+
+        ``layout`` gives the tensor's axes as letters, such as "J I E D", "1 I J E D" or "I D (J E)".
+        Leaving out I or J shares the weights along it. Sizes that the tensor does not show are given by
+        keyword, as letters (``J=10``) or as the constructor names them (``out_capsules=10``).
+        ``bias`` [J, E] and ``logits`` [I, J] become parameters. Other options go to the constructor.
+        """
+        sizes: dict[str, int] = {}
+        for name, letter in SIZE_NAMES.items():
+            given = {options.pop(key, None) for key in (name, letter)} - {None}
+            if len(given) > 1:
+                raise ValueError(f"{name} and {letter} are the same size, but got {sorted(given)}")
+            if given:
+                sizes[letter] = given.pop()
+        weight = convert_weight(tensor, layout, sizes)
+        for name, extra, letters in (("logits", logits, "IJ"), ("bias", bias, "JE")):
+            if extra is not None:
+                check_tensor(name, extra)
+                if extra.dim() != 2:
+                    raise ValueError(
+                        f"{name} must have shape [{', '.join(letters)}], got {list(extra.shape)}"
+                    )
+                sizes = dict(zip(letters, extra.shape, strict=True)) | sizes
+        if "J" not in sizes and "J" not in "".join(parse_layout(layout)):
+            raise ValueError(f"layout {layout!r} has no J: give the number of outputs, as in J=4")
+        weight_inputs, weight_outputs, out_dim, in_dim = weight.shape
+        in_capsules = weight_inputs if weight_inputs > 1 else sizes.get("I")
+        out_capsules = weight_outputs if weight_outputs > 1 else sizes.get("J", 1)
+        sharing = {(True, True): "both", (True, False): "inputs", (False, True): "outputs"}
+        device, dtype = options.pop("device", tensor.device), options.pop("dtype", tensor.dtype)
+        # Built on the meta device, so that importing draws no random numbers.
+        layer = cls(
+            in_capsules,
+            in_dim,
+            out_capsules,
+            out_dim,
+            iterations,
+            bias=bias is not None,
+            learn_logits=logits is not None,
+            share_weights=sharing.get((weight_inputs != in_capsules, weight_outputs != out_capsules)),
+            device="meta",
+            dtype=dtype,
+            **options,
+        ).to_empty(device=device)
+        values = {"weight": weight, "bias": bias, "logits": logits}
+        for name, parameter in layer.named_parameters():
+            value = values[name]
+            if value is None or value.shape != parameter.shape:
+                raise ValueError(f"{name} must have shape {list(parameter.shape)} to fit the weight")
+            parameter.detach().copy_(value.detach())
+        return layer
+
+    def convert_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, layout: str, **keys: str
+    ) -> dict[str, Any]:
+        """Return a model's old checkpoint with this layer's entries renamed and reordered.
+
+        ``prefix`` is this layer's name in the new model. ``keys`` gives the checkpoint's key for each of
+        the layer's parameters: ``weight=``, and ``bias=`` and ``logits=`` if it has them.
+        """
+        parameters = dict(self.named_parameters())
+        if set(keys) != set(parameters):
+            raise ValueError(f"give the checkpoint's key for each of {list(parameters)}, got {list(keys)}")
+        converted = {key: value for key, value in state_dict.items() if key not in keys.values()}
+        for name, key in keys.items():
+            if key not in state_dict:
+                raise KeyError(f"{name}={key!r} is not in the checkpoint, which has {list(state_dict)}")
+            value, shape = state_dict[key], parameters[name].shape
+            if name == "weight":
+                value = convert_weight(value, layout, dict(zip("IJED", shape, strict=True))).contiguous()
+            if value.shape != shape:
+                raise ValueError(f"{key!r} gives {name} of shape {list(value.shape)}, not {list(shape)}")
+            converted[f"{prefix.rstrip('.')}.{name}".lstrip(".")] = value
+        return converted
+
+    def extra_repr(self) -> str:
+        defaults = {
+            "share_weights": None, "mask_after_softmax": False, "softmax_over": "outputs", "detach": False,
+            "leaky": False, "activation": "squash", "squash_k": 1.0, "eps": 1e-7, "return_coupling": False,
+            "backend": "auto",
+        }  # fmt: skip
+        parts = [
+            f"{self.in_capsules}, {self.in_dim}, {self.out_capsules}, {self.out_dim}, iterations={self.iterations}"
+        ]
+        parts += ["bias=True"] * (self.bias is not None) + ["learn_logits=True"] * (self.logits is not None)
+        parts += [
+            f"{name}={getattr(self, name)!r}"
+            for name, usual in defaults.items()
+            if getattr(self, name) != usual
+        ]
+        return ", ".join(parts)
