@@ -1,0 +1,130 @@
+"""Fashion-MNIST, MNIST and the CIFARs: from `--data-dir`, a system package or torchvision's download."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+from http.client import HTTPException
+from pathlib import Path
+
+import numpy as np
+
+from hcapsnet.data.folders import list_folder
+from hcapsnet.data.idx import IDX_FILES, Arrays, read_idx_folder
+from hcapsnet.data.images import walk_images
+from hcapsnet.data.listing import Entry, Listing, label_entries
+from hcapsnet.errors import UsageError
+from hcapsnet.hierarchy import Hierarchy
+
+DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+_TORCHVISION_CLASSES = {
+    "fashion-mnist": "FashionMNIST",
+    "mnist": "MNIST",
+    "cifar10": "CIFAR10",
+    "cifar10-dag": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
+_CIFAR_FOLDERS = {"CIFAR10": "cifar-10-batches-py", "CIFAR100": "cifar-100-python"}
+_DOWNLOAD_TIMEOUT_SECONDS = 20
+
+
+def list_built_in(name: str, data_dir: str | None, hierarchy: Hierarchy | None) -> Listing:
+    """A built-in dataset, under its own hierarchy or another one that names its classes."""
+    # Each file lists the finest classes in the order of the dataset's own label numbers.
+    own = Hierarchy.from_csv(Path(__file__).parent / "hierarchies" / f"{name}.csv", repeated_names="shared")
+    kind = _TORCHVISION_CLASSES[name]
+    if data_dir is None:
+        folder, arrays = _installed_or_downloaded(name, kind)
+    elif found := _read(kind, Path(data_dir)):
+        folder, arrays = Path(data_dir), found
+    else:
+        return _list_copies(name, kind, Path(data_dir), hierarchy or own)
+
+    classes = own.classes[-1]
+    entries: list[Entry] = []
+    for split, (images, labels) in arrays.items():
+        if labels.max(initial=0) >= len(classes) or images.shape[1:] != arrays["train"][0].shape[1:]:
+            raise UsageError(f"the files in {folder} are not {name}: their labels or image sizes do not fit")
+        entries += [
+            Entry(f"{split}/{number}", len(entries) + number, (classes[label],), split)
+            for number, label in enumerate(labels.tolist())
+        ]
+    listing = label_entries(entries, hierarchy or own)
+    listing.pixels = np.concatenate([images for images, _ in arrays.values()])
+    listing.notes.append(f"Read from {folder}.")
+    return listing
+
+
+def _list_copies(name: str, kind: str, folder: Path, hierarchy: Hierarchy) -> Listing:
+    if not (folder / "train").is_dir() or next(walk_images(folder / "train"), None) is None:
+        fault = f"holds no {name}" if folder.is_dir() else "is not a folder"
+        raise UsageError(
+            f"--data-dir {folder} {fault}. Expected {_expected_files(kind)}, or images in train/CLASS/ and "
+            "test/CLASS/. Leave --data-dir out to download the dataset"
+        )
+    listing = list_folder(folder, hierarchy)
+    lossy = any(sample.name.lower().endswith((".jpg", ".jpeg")) for sample in listing.samples)
+    listing.notes.insert(
+        0, f"Read from {'JPEG copies' if lossy else 'image files'}, not the original {name} files."
+    )
+    return listing
+
+
+def _read(kind: str, folder: Path) -> Arrays | None:
+    if kind not in _CIFAR_FOLDERS:
+        candidates = (folder / kind / "raw", folder / "raw", folder)
+        return next(filter(None, map(read_idx_folder, candidates)), None)
+
+    root = folder.parent if folder.name == _CIFAR_FOLDERS[kind] else folder
+    if not (root / _CIFAR_FOLDERS[kind]).is_dir():
+        return None
+    from torchvision import datasets
+
+    try:
+        # The files are pickles. torchvision checks their digests before it opens them.
+        parts = {split: getattr(datasets, kind)(root, train=split == "train") for split in ("train", "test")}
+    except RuntimeError as error:
+        raise UsageError(
+            f"{root / _CIFAR_FOLDERS[kind]} is incomplete or damaged: delete it, and fetch or unpack it again"
+        ) from error
+    return {split: (part.data.transpose(0, 3, 1, 2), np.array(part.targets)) for split, part in parts.items()}
+
+
+def _installed_or_downloaded(name: str, kind: str) -> tuple[Path, Arrays]:
+    if name == "fashion-mnist" and (arrays := read_idx_folder(DEBIAN_FASHION_MNIST)):
+        return DEBIAN_FASHION_MNIST, arrays
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hcapsnet"
+    if arrays := _read(kind, cache):
+        return cache, arrays
+
+    advice = f"Fetch it another way, and pass --data-dir with a folder that holds {_expected_files(kind)}"
+    if name == "fashion-mnist":
+        advice += "; or install Debian's or Ubuntu's package dataset-fashion-mnist"
+    try:
+        _download(kind, cache)
+    except (OSError, RuntimeError, HTTPException, EOFError) as error:
+        reason = str(error).strip().splitlines() or [type(error).__name__]
+        raise UsageError(f"could not download {name} ({reason[-1]}). {advice}") from error
+    if arrays := _read(kind, cache):
+        return cache, arrays
+    raise UsageError(f"the download left no {name} in {cache}. {advice}")
+
+
+def _download(kind: str, cache: Path) -> None:
+    from torchvision import datasets
+
+    # torchvision sets no timeout, so a firewall that drops packets would hang the command.
+    previous = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            getattr(datasets, kind)(cache, download=True)
+    finally:
+        socket.setdefaulttimeout(previous)
+
+
+def _expected_files(kind: str) -> str:
+    return f"{_CIFAR_FOLDERS[kind]}/" if kind in _CIFAR_FOLDERS else IDX_FILES

@@ -1,0 +1,87 @@
+"""Find the class that a folder's or a row's names stand for."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from hcapsnet.errors import UsageError
+from hcapsnet.hierarchy import Hierarchy, Node
+
+
+def default_level_names(depth: int) -> tuple[str, ...]:
+    """Names for the levels of data that gives none."""
+    usual = {1: ("class",), 2: ("coarse", "fine"), 3: ("coarse", "medium", "fine")}
+    return usual.get(depth) or tuple(f"level{level + 1}" for level in range(depth))
+
+
+def sorted_hierarchy(
+    level_names: Sequence[str], rows: Iterable[Sequence[str]], repeated_names: str = "distinct"
+) -> Hierarchy:
+    """Classes in alphabetical order of their paths, so that every layout of one dataset numbers them alike."""
+    return Hierarchy.from_rows(level_names, sorted(map(tuple, rows)), repeated_names=repeated_names)
+
+
+def label_for(hierarchy: Hierarchy, names: Sequence[str], *, by_position: bool) -> tuple[int, ...]:
+    """The row of labels for the class that `names` end in; the names before it must be its ancestors.
+
+    With `by_position`, names[level] is on that level, and may be empty. Otherwise levels may be skipped.
+    """
+    given = [(level, name) for level, name in enumerate(names) if name]
+    if not given:
+        raise UsageError("no label")
+    found = _on_their_levels(hierarchy, given) if by_position or len(given) > 1 else []
+    if not found and not by_position:
+        words = [name for _, name in given]
+        # A class whose name holds a slash can only be stored as one folder inside another.
+        found = _on_any_level(hierarchy, words) or _on_any_level(hierarchy, ["/".join(words)])
+
+    text = "/".join(name for _, name in given)
+    if not found:
+        known = [name for level in hierarchy.classes for name in level]
+        raise UsageError(f"unknown label {text!r}{_hint(given[-1][1], known)}")
+    if len(found) > 1:
+        choices = " or ".join(repr(_path_text(hierarchy, node)) for node in found)
+        raise UsageError(f"ambiguous label {text!r}, which could be {choices}")
+    return hierarchy.lineage(*found[0])
+
+
+def _on_their_levels(hierarchy: Hierarchy, given: list[tuple[int, str]]) -> list[Node]:
+    *above, (level, name) = given
+    return [
+        (level, index)
+        for index in hierarchy.find(level, name)
+        if all(_is_above(hierarchy, (level, index), [upper], other) for upper, other in above)
+    ]
+
+
+def _on_any_level(hierarchy: Hierarchy, names: list[str]) -> list[Node]:
+    *above, name = names
+    found = [
+        (level, index)
+        for level in range(len(hierarchy.sizes))
+        for index in hierarchy.find(level, name)
+        if all(_is_above(hierarchy, (level, index), range(level), other) for other in above)
+    ]
+    # A group and its member may share a name, as genus and species do: the member is meant.
+    groups = {ancestor for node in found for ancestor in hierarchy.ancestors(*node) - {node}}
+    return [node for node in found if node not in groups]
+
+
+def _is_above(hierarchy: Hierarchy, node: Node, levels: Iterable[int], name: str) -> bool:
+    ancestors = hierarchy.ancestors(*node)
+    return any((level, index) in ancestors for level in levels for index in hierarchy.find(level, name))
+
+
+def _hint(name: str, known: list[str]) -> str:
+    if name in known:
+        return f" (the hierarchy has {name!r} elsewhere)"
+    by_lower_case = {other.lower(): other for other in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75)
+    return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""
+
+
+def _path_text(hierarchy: Hierarchy, node: Node) -> str:
+    level, index = node
+    row = hierarchy.name_rows()[[path[level] for path in hierarchy.paths].index(index)]
+    return "/".join(row[: level + 1])

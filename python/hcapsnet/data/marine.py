@@ -1,0 +1,48 @@
+"""Marine-tree, from the user's own download: its licence forbids redistribution."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hcapsnet.data.labels import default_level_names
+from hcapsnet.data.listing import Entry, Listing, label_entries
+from hcapsnet.errors import UsageError
+from hcapsnet.hierarchy import Hierarchy
+from hcapsnet.tables import read_table, select_levels
+
+_VAL_FRACTION = 0.12
+_EXPECTED = (
+    "Download it through github.com/tboone91/Marine-tree, and pass --data-dir with the folder that holds "
+    "marine_images/ (unzipped), train_labels_comb.csv and test_labels_comb.csv"
+)
+
+
+def list_marine_tree(data_dir: str | None, depth: int, hierarchy: Hierarchy | None) -> Listing:
+    """The combined temperate and tropical set, with the hierarchy that its first `depth` levels spell out."""
+    if data_dir is None:
+        raise UsageError(f"marine-tree cannot be fetched automatically. {_EXPECTED}")
+    root = Path(data_dir)
+    if not (root / "marine_images").is_dir():
+        raise UsageError(f"{root} has no marine_images/. {_EXPECTED}")
+
+    entries = []
+    for split in ("train", "test"):
+        path = _label_file(root, split)
+        table = read_table(path)
+        if "fname" not in table.header:
+            raise UsageError(f"{path} has no column 'fname'; its columns are {', '.join(table.header)}")
+        labels = select_levels(path, table, [f"label_level_{level}" for level in range(depth)])
+        for row, names in zip(table.rows, labels.rows, strict=True):
+            name = row.cells[table.header.index("fname")]
+            entries.append(Entry(name, root / "marine_images" / name, names.cells, split))
+    listing = label_entries(entries, hierarchy, default_level_names(depth))
+    listing.val_fraction = _VAL_FRACTION
+    return listing
+
+
+def _label_file(root: Path, split: str) -> Path:
+    # The dataset's code says "comb" and its README "comp".
+    for path in (root / f"{split}_labels_comb.csv", root / f"{split}_labels_comp.csv"):
+        if path.is_file():
+            return path
+    raise UsageError(f"{root} has no {split}_labels_comb.csv. {_EXPECTED}")
