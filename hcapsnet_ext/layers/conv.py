@@ -76,9 +76,8 @@ class ConvCapsules(nn.Module):
         check_tensor("capsules", capsules)
         shape = capsules.shape
         if len(shape) != 5 or shape[1] != self.in_channels or shape[4] != self.routing.in_dim:
-            raise ValueError(
-                f"capsules must have shape [B, {self.in_channels}, H, W, {self.routing.in_dim}], got {list(shape)}"
-            )
+            expected = f"[B, {self.in_channels}, H, W, {self.routing.in_dim}]"
+            raise ValueError(f"capsules must have shape {expected}, got {list(shape)}")
         left, right, top, bottom = self._margins
         if shape[2] + top + bottom < self._span[0] or shape[3] + left + right < self._span[1]:
             raise ValueError(
@@ -111,5 +110,6 @@ class ConvCapsules(nn.Module):
     def extra_repr(self) -> str:
         return (
             f"{self.in_channels}, {self.routing.in_dim}, {self.out_channels}, {self.routing.out_dim}, "
-            f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding!r}, dilation={self.dilation}"
+            f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding!r}, "
+            f"dilation={self.dilation}"
         )

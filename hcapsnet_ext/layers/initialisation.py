@@ -8,45 +8,49 @@ with J / E. So the deviation is solved for, from a model of the whole loop on in
 
 import math
 
-# A slight gain, so that lengths in a stack settle at a stable point rather than decay.
-INPUT_LENGTH = 2 / 3
-OUTPUT_LENGTH = 3 / 4
+# A gain above 1, so that lengths in a stack settle at a stable point rather than decay.
+INPUT_LENGTH = 0.6
+OUTPUT_LENGTH = 0.75
+# Beyond this, routing is winner-take-all from the start, and the outputs that lose get no gradient.
+# It binds where there are few inputs to each output, which then start shorter.
+MAX_LOGIT_STD = 0.25
 
 
 def default_std(
     in_capsules: int,
+    out_capsules: int,
     out_dim: int,
     *,
-    independent_votes: int,
-    softmax_size: int,
+    softmax_over: str,
+    leaky: bool,
     iterations: int,
     activation: str | None,
     squash_k: float,
 ) -> float:
-    """The weights' deviation at which inputs of INPUT_LENGTH give outputs of about OUTPUT_LENGTH.
-
-    ``independent_votes`` is the number of directions that one output's votes span before E limits them:
-    I, or at most D if all inputs share a matrix.
-    """
+    """The weights' deviation at which inputs of INPUT_LENGTH give outputs of up to OUTPUT_LENGTH."""
+    softmax_size = (in_capsules if softmax_over == "inputs" else out_capsules) + leaky
     coupling = 1 / softmax_size
+    share = in_capsules * coupling  # How many whole votes an output receives.
+    # Outputs that compete for few votes may lose them all, so their feedback is relied on less.
+    feedback_gain = share if softmax_over == "inputs" else share * share / (share + 1)
+    first_gain = coupling * math.sqrt(in_capsules * out_dim)
     knee = squash_k or 1.0  # With squash_k = 0 every length is 1, and any scale will do.
     exponential = activation == "exponential"
     target = -math.log(1 - OUTPUT_LENGTH) if exponential else math.sqrt(knee / (1 / OUTPUT_LENGTH - 1))
 
-    def last_sum_length(vote_std: float) -> float:
-        first = length = coupling * vote_std * math.sqrt(in_capsules * out_dim)
-        outputs_so_far = 0.0
+    def is_too_large(vote_std: float) -> bool:
+        length, outputs_so_far = first_gain * vote_std, 0.0
         for _ in range(iterations - 1 if softmax_size > 1 else 0):
             outputs_so_far += -math.expm1(-length) if exponential else length**2 / (knee + length**2)
-            # The softmax tilts the mean vote toward the output, in deviations of a vote: linearly at
-            # first, and at most to the largest of `softmax_size` normal draws.
-            linear = (1 - coupling) * (1 + out_dim / independent_votes) * vote_std * outputs_so_far
-            limit = math.sqrt(2 * math.log(softmax_size) + out_dim / independent_votes)
-            length = first + in_capsules * coupling * vote_std * linear / math.hypot(1, linear / limit)
-        return length
+            # The softmax tilts the mean vote toward the output, in deviations of a vote: by the logits'
+            # deviation at first, and at most to the largest of `softmax_size` normal draws.
+            tilt = (1 - coupling) * vote_std * outputs_so_far
+            tilt /= math.hypot(1, tilt / math.sqrt(2 * math.log(softmax_size)))
+            length = vote_std * (first_gain + feedback_gain * tilt)
+        return length > target or vote_std * outputs_so_far > MAX_LOGIT_STD
 
-    low, high = 0.0, target / (coupling * math.sqrt(in_capsules * out_dim))
+    low, high = 0.0, target / first_gain
     for _ in range(30):
         middle = (low + high) / 2
-        low, high = (middle, high) if last_sum_length(middle) < target else (low, middle)
+        low, high = (low, middle) if is_too_large(middle) else (middle, high)
     return high / INPUT_LENGTH

@@ -12,13 +12,11 @@ SIZE_NAMES = {"in_capsules": "I", "out_capsules": "J", "out_dim": "E", "in_dim":
 _GROUP = r"\(([IJED1]+)\)|([IJED1])"
 
 
-def parse_layout(layout: str) -> list[str]:
+def _parse_layout(layout: str) -> list[str]:
     """The letters of each tensor axis: "1 I D (J E)" gives ["", "I", "D", "JE"]."""
     if not isinstance(layout, str):
         raise TypeError(f'layout must be a string such as "J I E D", got {layout!r}')
     compact = re.sub(r"[\s,]", "", layout)
-    compact = re.sub(r"([IJED](?:\*[IJED])+)", r"(\1)", compact) if "(" not in compact else compact
-    compact = compact.replace("*", "")
     groups = [(merged or single).replace("1", "") for merged, single in re.findall(_GROUP, compact)]
     letters = "".join(groups)
     if re.sub(_GROUP, "", compact) or len(set(letters)) != len(letters) or not {"E", "D"} <= set(letters):
@@ -32,7 +30,7 @@ def parse_layout(layout: str) -> list[str]:
 def convert_weight(tensor: Tensor, layout: str, sizes: dict[str, int]) -> Tensor:
     """Return the tensor as [I or 1, J or 1, E, D]. ``sizes``, by letter, splits merged axes."""
     check_tensor("tensor", tensor)
-    groups = parse_layout(layout)
+    groups = _parse_layout(layout)
     for letter, size in sizes.items():
         check_count(letter, size)
     if tensor.dim() != len(groups):

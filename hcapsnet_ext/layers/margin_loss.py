@@ -10,8 +10,8 @@ from hcapsnet_ext.validation import check_choice, check_non_negative, check_tens
 class MarginLoss(nn.Module):
     """Σ_k T_k · max(0, m_plus - L_k)² + down_weight · (1 - T_k) · max(0, L_k - m_minus)² for each sample.
 
-    The input is the capsules' lengths L [..., K], or the capsules [B, K, E] themselves. The target is
-    class indices [...], or soft or multi-hot labels T [..., K]. ``reduction`` runs over the samples:
+    The input is the capsules' lengths L [B, K], or the capsules [B, K, E] themselves. The target is class
+    indices [B], or one-hot, multi-hot or soft labels T [B, K]. ``reduction`` runs over the samples:
     "mean", "sum" or "none". Half-precision input gives a float32 loss.
     """
 
@@ -31,17 +31,16 @@ class MarginLoss(nn.Module):
             raise TypeError(f"input must hold floating-point lengths or capsules, got {input.dtype}")
         if target.device != input.device:
             raise ValueError(f"target is on {target.device}, but input is on {input.device}")
-        # As in cross_entropy, the target's dtype says whether it holds indices.
-        indices = not target.is_floating_point() and target.dtype != torch.bool
-        lengths, length_axes = widen(input), target.dim() + indices
-        if lengths.dim() == length_axes + 1:
-            lengths = torch.linalg.vector_norm(lengths, dim=-1)
-        if lengths.dim() != length_axes or not length_axes or lengths.shape[: target.dim()] != target.shape:
+        if input.dim() not in (2, 3):
+            raise ValueError(f"input must have shape [B, K] or [B, K, E], got {list(input.shape)}")
+        lengths = widen(input) if input.dim() == 2 else torch.linalg.vector_norm(widen(input), dim=-1)
+        if target.dim() not in (1, 2) or target.shape != lengths.shape[: target.dim()]:
             raise ValueError(
-                "target must be integer indices [...] or float or bool labels [..., K] for input [..., K] or "
-                f"[..., K, E], got {target.dtype} {list(target.shape)} for input {list(input.shape)}"
+                f"target must have shape [B] or [B, K] = {list(lengths.shape)}, got {list(target.shape)}"
             )
-        if indices:
+        if target.dim() == 1:
+            if target.is_floating_point() or target.dtype == torch.bool:
+                raise TypeError(f"target of shape [B] must hold integer class indices, got {target.dtype}")
             # Unlike a comparison with arange, scatter rejects an index that is out of range.
             target = torch.zeros_like(lengths).scatter(-1, target.long()[..., None], 1.0)
         present = target.to(lengths.dtype)
@@ -53,4 +52,5 @@ class MarginLoss(nn.Module):
         return losses.mean() if self.reduction == "mean" else losses.sum()
 
     def extra_repr(self) -> str:
-        return f"m_plus={self.m_plus}, m_minus={self.m_minus}, down_weight={self.down_weight}, reduction={self.reduction!r}"
+        names = ("m_plus", "m_minus", "down_weight", "reduction")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hcapsnet_ext.functional import dynamic_routing
 from hcapsnet_ext.layers.initialisation import default_std
-from hcapsnet_ext.layers.layouts import SIZE_NAMES, convert_weight, parse_layout
+from hcapsnet_ext.layers.layouts import SIZE_NAMES, convert_weight
 from hcapsnet_ext.validation import (
     check_choice,
     check_count,
@@ -19,8 +19,8 @@ from hcapsnet_ext.validation import (
     check_tensor,
 )
 
-# What the default initialisation assumes when the number of inputs is left open.
-_TYPICAL_SEQUENCE_LENGTH = 32
+# What the default initialisation assumes of counts that are left open.
+_TYPICAL_INPUTS, _TYPICAL_OUTPUTS = 32, 4
 
 
 class RoutingCapsules(nn.Module):
@@ -28,6 +28,7 @@ class RoutingCapsules(nn.Module):
 
     Args:
         in_capsules: may be None if inputs share their weights, for sequences of any length.
+        out_capsules: may be None if outputs share their weights; each call's logits then give it.
         bias: learn ``bias`` [J, E], which starts at zero.
         learn_logits: learn the initial ``logits`` [I, J].
         share_weights: None, or the axis along which ``weight`` [I, J, E, D] has size 1: "inputs",
@@ -41,7 +42,7 @@ class RoutingCapsules(nn.Module):
         self,
         in_capsules: int | None,
         in_dim: int,
-        out_capsules: int,
+        out_capsules: int | None,
         out_dim: int,
         iterations: int = 3,
         *,
@@ -63,15 +64,22 @@ class RoutingCapsules(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("share_weights", share_weights, (None, "inputs", "outputs", "both"))
-        inputs_share = share_weights in ("inputs", "both")
+        inputs_share, outputs_share = (
+            share_weights in ("inputs", "both"),
+            share_weights in ("outputs", "both"),
+        )
         if in_capsules is not None:
             check_count("in_capsules", in_capsules)
         elif learn_logits or not inputs_share:
+            raise ValueError("in_capsules is needed, unless inputs share weights and no logits are learned")
+        if out_capsules is not None:
+            check_count("out_capsules", out_capsules)
+        elif learn_logits or bias or not outputs_share:
             raise ValueError(
-                'in_capsules can be None only with share_weights="inputs" or "both", and no learn_logits'
+                "out_capsules is needed, unless outputs share weights and no bias or logits are learned"
             )
-        for name, size in (("in_dim", in_dim), ("out_capsules", out_capsules), ("out_dim", out_dim)):
-            check_count(name, size)
+        check_count("in_dim", in_dim)
+        check_count("out_dim", out_dim)
         check_flag("bias", bias)
         check_flag("learn_logits", learn_logits)
         check_options(
@@ -100,8 +108,8 @@ class RoutingCapsules(nn.Module):
         def parameter(*shape: Any) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        weight_outputs = 1 if share_weights in ("outputs", "both") else out_capsules
-        self.weight = parameter(1 if inputs_share else in_capsules, weight_outputs, out_dim, in_dim)
+        matrices = (1 if inputs_share else in_capsules, 1 if outputs_share else out_capsules)
+        self.weight = parameter(*matrices, out_dim, in_dim)
         self.bias: nn.Parameter | None
         self.logits: nn.Parameter | None
         self.register_parameter("bias", parameter(out_capsules, out_dim) if bias else None)
@@ -110,6 +118,8 @@ class RoutingCapsules(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw new weights, and restart the bias and the learned logits."""
+        if self.weight.is_meta:
+            return  # Nothing to fill, and the first random draw on that device imports modules for seconds.
         nn.init.normal_(self.weight, std=self._default_std() if self.init_std is None else self.init_std)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -118,13 +128,12 @@ class RoutingCapsules(nn.Module):
             nn.init.normal_(self.logits, std=float(self.weight.shape[1] != self.out_capsules))
 
     def _default_std(self) -> float:
-        in_capsules = self.in_capsules or _TYPICAL_SEQUENCE_LENGTH
-        inputs_share = self.share_weights in ("inputs", "both")
         return default_std(
-            in_capsules,
+            self.in_capsules or _TYPICAL_INPUTS,
+            self.out_capsules or _TYPICAL_OUTPUTS,
             self.out_dim,
-            independent_votes=min(in_capsules, self.in_dim) if inputs_share else in_capsules,
-            softmax_size=(in_capsules if self.softmax_over == "inputs" else self.out_capsules) + self.leaky,
+            softmax_over=self.softmax_over,
+            leaky=self.leaky,
             iterations=self.iterations,
             activation=self.activation,
             squash_k=self.squash_k,
@@ -173,6 +182,8 @@ class RoutingCapsules(nn.Module):
             return self.logits
         # Logits set J where the weight has none, but the layer has promised its own.
         found = check_routing(u, self.weight, None, logits, None, None).out_capsules
+        if self.out_capsules is None:
+            return logits
         if found not in (1, self.out_capsules):
             raise ValueError(
                 f"logits must end in an axis of size {self.out_capsules}, got {list(logits.shape)}"
@@ -215,11 +226,9 @@ class RoutingCapsules(nn.Module):
                         f"{name} must have shape [{', '.join(letters)}], got {list(extra.shape)}"
                     )
                 sizes = dict(zip(letters, extra.shape, strict=True)) | sizes
-        if "J" not in sizes and "J" not in "".join(parse_layout(layout)):
-            raise ValueError(f"layout {layout!r} has no J: give the number of outputs, as in J=4")
         weight_inputs, weight_outputs, out_dim, in_dim = weight.shape
         in_capsules = weight_inputs if weight_inputs > 1 else sizes.get("I")
-        out_capsules = weight_outputs if weight_outputs > 1 else sizes.get("J", 1)
+        out_capsules = weight_outputs if weight_outputs > 1 else sizes.get("J", 1 if "J" in layout else None)
         sharing = {(True, True): "both", (True, False): "inputs", (False, True): "outputs"}
         device, dtype = options.pop("device", tensor.device), options.pop("dtype", tensor.dtype)
         # Built on the meta device, so that importing draws no random numbers.
@@ -235,13 +244,17 @@ class RoutingCapsules(nn.Module):
             device="meta",
             dtype=dtype,
             **options,
-        ).to_empty(device=device)
-        values = {"weight": weight, "bias": bias, "logits": logits}
-        for name, parameter in layer.named_parameters():
-            value = values[name]
-            if value is None or value.shape != parameter.shape:
-                raise ValueError(f"{name} must have shape {list(parameter.shape)} to fit the weight")
-            parameter.detach().copy_(value.detach())
+        )
+        for name, value in (("weight", weight), ("bias", bias), ("logits", logits)):
+            if value is None:
+                continue
+            shape = getattr(layer, name).shape
+            if value.shape != shape:
+                raise ValueError(
+                    f"{name} must have shape {list(shape)} to fit the weight, got {list(value.shape)}"
+                )
+            copy = value.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+            setattr(layer, name, nn.Parameter(copy))
         return layer
 
     def convert_state_dict(
@@ -268,18 +281,10 @@ class RoutingCapsules(nn.Module):
         return converted
 
     def extra_repr(self) -> str:
-        defaults = {
-            "share_weights": None, "mask_after_softmax": False, "softmax_over": "outputs", "detach": False,
-            "leaky": False, "activation": "squash", "squash_k": 1.0, "eps": 1e-7, "return_coupling": False,
-            "backend": "auto",
-        }  # fmt: skip
-        parts = [
-            f"{self.in_capsules}, {self.in_dim}, {self.out_capsules}, {self.out_dim}, iterations={self.iterations}"
-        ]
-        parts += ["bias=True"] * (self.bias is not None) + ["learn_logits=True"] * (self.logits is not None)
-        parts += [
-            f"{name}={getattr(self, name)!r}"
-            for name, usual in defaults.items()
-            if getattr(self, name) != usual
-        ]
-        return ", ".join(parts)
+        shown = [f"{self.in_capsules}, {self.in_dim}, {self.out_capsules}, {self.out_dim}"]
+        shown.append(f"iterations={self.iterations}")
+        current = vars(self) | {"bias": self.bias is not None, "learn_logits": self.logits is not None}
+        for name, default in (RoutingCapsules.__init__.__kwdefaults__ or {}).items():
+            if current.get(name, default) != default:
+                shown.append(f"{name}={current[name]!r}")
+        return ", ".join(shown)

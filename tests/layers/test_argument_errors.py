@@ -1,0 +1,138 @@
+"""Every mistake raises an exception that names the argument."""
+
+import math
+
+import pytest
+import torch
+from torch import ones
+
+from hcapsnet_ext import (
+    ConvCapsules,
+    MarginLoss,
+    PrimaryCapsules,
+    RoutingCapsules,
+    dynamic_routing,
+    route_votes,
+    squash,
+)
+
+U, WEIGHT, VOTES = ones(2, 5, 3), ones(5, 4, 6, 3), ones(2, 5, 4, 6)
+BAD_OPTIONS = [
+    ("bias", ones(6), ValueError),
+    ("bias", ones(4, 6).double(), TypeError),
+    ("bias", True, TypeError),
+    ("logits", ones(4, 5), ValueError),
+    ("logits", ones(1, 2, 5, 4), ValueError),
+    ("logits", ones(5, 4, device="meta"), ValueError),
+    ("logits", ones(5, 4).long(), TypeError),
+    ("input_mask", ones(2, 5), TypeError),
+    ("input_mask", ones(2, 1).bool(), ValueError),
+    ("input_mask", ones(3, 5).bool(), ValueError),
+    ("input_mask", ones(2, 5, device="meta").bool(), ValueError),
+    ("output_mask", ones(2, 5).bool(), ValueError),
+    ("output_mask", torch.tensor(True), ValueError),
+    ("iterations", 0, ValueError),
+    ("iterations", 2.0, TypeError),
+    ("iterations", True, TypeError),
+    ("softmax_over", "output", ValueError),
+    ("activation", "relu", ValueError),
+    ("backend", "cuda", ValueError),
+    ("squash_k", -1, ValueError),
+    ("eps", math.nan, ValueError),
+    ("eps", "1e-7", TypeError),
+    ("detach", "no", TypeError),
+    ("leaky", None, TypeError),
+    ("mask_after_softmax", ones(2, 5).bool(), TypeError),
+    ("return_coupling", 2, TypeError),
+]
+BAD_OPERANDS = [
+    ("u", U.tolist(), TypeError),
+    ("u", U.long(), TypeError),
+    ("u", U.to_sparse(), TypeError),
+    ("u", ones(3), ValueError),
+    ("u", ones(2, 0, 3), ValueError),
+    ("weight", ones(4, 6, 3), ValueError),
+    ("weight", ones(4, 5, 6, 3), ValueError),
+    ("weight", ones(5, 4, 3, 6), ValueError),
+    ("weight", ones(5, 0, 6, 3), ValueError),
+    ("weight", WEIGHT.half(), TypeError),
+    ("weight", WEIGHT.to("meta"), ValueError),
+]
+
+
+@pytest.mark.parametrize(("name", "value", "error"), BAD_OPERANDS + BAD_OPTIONS)
+def test_dynamic_routing(name, value, error):
+    with pytest.raises(error, match=rf"^{name} "):
+        dynamic_routing(**{"u": U, "weight": WEIGHT, name: value})
+
+
+@pytest.mark.parametrize(("name", "value", "error"), [("votes", ones(4, 6), ValueError), *BAD_OPTIONS])
+def test_route_votes(name, value, error):
+    with pytest.raises(error, match=rf"^{name} "):
+        route_votes(**{"votes": VOTES, name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("s", U.long()), ("dim", 3), ("dim", 1.0), ("activation", None), ("eps", -1)]
+)
+def test_squash(name, value):
+    with pytest.raises((TypeError, ValueError), match=rf"^{name} "):
+        squash(**{"s": U, name: value})
+
+
+def test_mixed_precision_that_is_allowed():
+    assert dynamic_routing(U.half(), WEIGHT, bias=ones(4, 6)).dtype == torch.float16
+    with torch.autocast("cpu", torch.bfloat16):
+        assert dynamic_routing(U, WEIGHT.half()).dtype == torch.bfloat16
+        assert dynamic_routing(U.double(), WEIGHT.double()).dtype == torch.float64
+        with pytest.raises(TypeError, match=r"^weight "):
+            dynamic_routing(U, WEIGHT.double())
+
+
+def convert(old, **keys):
+    return RoutingCapsules(5, 3, 4, 6).convert_state_dict(old, "caps", "J E D", **keys)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: RoutingCapsules(None, 3, 4, 6), "in_capsules is needed"),
+        (lambda: RoutingCapsules(5, 3, None, 6, share_weights="both", bias=True), "out_capsules is needed"),
+        (lambda: RoutingCapsules(5, 3, 4, 0), "out_dim"),
+        (lambda: RoutingCapsules(5, 3, 4, 6, share_weights=True), "share_weights"),
+        (lambda: RoutingCapsules(5, 3, 4, 6, softmax_over="j"), "softmax_over"),
+        (lambda: RoutingCapsules(5, 3, 4, 6, init_std=-1), "init_std"),
+        (lambda: RoutingCapsules(4, 3, 4, 6, share_weights="inputs")(U), r"u must have shape \[..., 4, 3\]"),
+        (lambda: RoutingCapsules(5, 3, 4, 6, share_weights="both")(U), "pass logits"),
+        (lambda: RoutingCapsules(5, 3, 4, 6, share_weights="both")(U, logits=ones(3)), "logits must end"),
+        (lambda: RoutingCapsules(5, 3, 4, 6, learn_logits=True)(U, logits=ones(3)), "logits must broadcast"),
+        (lambda: RoutingCapsules.from_weight(WEIGHT, "I J E X"), "layout must"),
+        (lambda: RoutingCapsules.from_weight(WEIGHT, "I I E D"), "layout must"),
+        (lambda: RoutingCapsules.from_weight(WEIGHT, "I (J E D"), "layout must"),
+        (lambda: RoutingCapsules.from_weight(WEIGHT, "J E D"), "has 3 axes"),
+        (lambda: RoutingCapsules.from_weight(WEIGHT, "1 J E D"), "axis 0 .* size 1"),
+        (lambda: RoutingCapsules.from_weight(WEIGHT, "I J E D", E=5), "axis 2 .* size 5"),
+        (lambda: RoutingCapsules.from_weight(WEIGHT, "I J E D", J=4, out_capsules=5), "same size"),
+        (lambda: RoutingCapsules.from_weight(WEIGHT, "I J E D", bias=ones(6, 4)), "bias must have shape"),
+        (lambda: RoutingCapsules.from_weight(ones(5, 3, 24), "I D (J E)"), "J=..."),
+        (lambda: RoutingCapsules.from_weight(ones(5, 3, 24), "I D (J E)", J=5), "multiple of 5"),
+        (lambda: convert({"W": WEIGHT}), "key for each"),
+        (lambda: convert({"W": WEIGHT}, weight="w"), "not in the checkpoint"),
+        (lambda: convert({"W": WEIGHT[0]}, weight="W"), "gives weight of shape"),
+        (lambda: PrimaryCapsules(8, kernel_size=9), "in_channels, capsule_types and kernel_size"),
+        (lambda: PrimaryCapsules(8, order="nhwc"), "order"),
+        (lambda: PrimaryCapsules(8)(U), "features must have shape"),
+        (lambda: PrimaryCapsules(8)(VOTES[:, :, :1]), "do not divide"),
+        (lambda: ConvCapsules(2, 3, 4, 5, (3, 3, 3)), "kernel_size"),
+        (lambda: ConvCapsules(2, 3, 4, 5, 3, stride=2, padding="same"), "needs stride 1"),
+        (lambda: ConvCapsules(2, 3, 4, 5, 3)(VOTES), "capsules must have shape"),
+        (lambda: ConvCapsules(2, 3, 4, 5, 3)(ones(1, 2, 2, 5, 3)), "too small"),
+        (lambda: MarginLoss(reduction="avg"), "reduction"),
+        (lambda: MarginLoss()(VOTES, ones(2).long()), "input must have shape"),
+        (lambda: MarginLoss()(U, ones(2, 1)), "target must have shape"),
+        (lambda: MarginLoss()(U, ones(2)), "integer class indices"),
+    ],
+)
+def test_layers(mistake, message):
+    with pytest.raises((TypeError, ValueError, KeyError), match=message):
+        mistake()
