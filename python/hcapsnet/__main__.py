@@ -1,0 +1,3 @@
+from hcapsnet.cli import main
+
+raise SystemExit(main())

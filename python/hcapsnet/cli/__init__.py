@@ -1,0 +1,52 @@
+"""The `hcapsnet` command. Commands import torch only when they run, so that `--help` answers at once."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from hcapsnet.cli import doctor, evaluate, export, predict, report, train
+from hcapsnet.errors import UsageError
+
+# Each module has HELP, add_arguments(parser) and run(arguments) -> exit status.
+COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "report": report,
+    "export": export,
+    "doctor": doctor,
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="hcapsnet", description="Hierarchical image classification with capsule networks.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
+        )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names that the terminal cannot encode
+    try:
+        arguments = parser.parse_args(argv)
+        status = COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `hcapsnet predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (UsageError, OSError) as error:
+        print(f"hcapsnet: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interruption:
+        print(str(interruption) or "Interrupted.", file=sys.stderr)
+        return 128 + getattr(interruption, "signal_number", signal.SIGINT)

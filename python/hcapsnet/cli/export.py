@@ -1,0 +1,20 @@
+import argparse
+from pathlib import Path
+
+HELP = "Export a trained model to ONNX."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/model.onnx")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from hcapsnet.runs.classifier import load
+    from hcapsnet.runs.export import export_onnx
+    from hcapsnet.runs.folder import RunFolder
+
+    path = arguments.out or RunFolder(arguments.run).path / "model.onnx"
+    export_onnx(load(arguments.run, "cpu"), path)
+    print(f"Wrote {path}")
+    return 0

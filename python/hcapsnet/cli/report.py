@@ -1,0 +1,18 @@
+import argparse
+from pathlib import Path
+
+HELP = "Write one self-contained HTML page about a run, or comparing several."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/report.html, or ./report.html")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from hcapsnet.report import write_report
+    from hcapsnet.runs.folder import RunFolder
+
+    beside = RunFolder(arguments.runs[0]).path if len(arguments.runs) == 1 else Path()
+    print(f"Wrote {write_report(arguments.runs, arguments.out or beside / 'report.html')}")
+    return 0

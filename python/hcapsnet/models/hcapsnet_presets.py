@@ -1,0 +1,122 @@
+"""H-CapsNet's architecture options, and what its three recipes set them to."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hcapsnet.losses import LevelPrior
+from hcapsnet.models.base import Preset, Shape
+from hcapsnet.recipe import Recipe
+from hcapsnet.settings import Settings
+
+
+@dataclass(frozen=True)
+class Architecture(Settings):
+    """The defaults are the published CIFAR network. docs/recipes.md describes each field."""
+
+    encoder: str = "C64 C64 P"
+    branches: tuple[str, ...] = (
+        "C128 C128 P",
+        "C128 C128 P C256 C256 P",
+        "C128 C128 P C256 C256 P C512 C512 P",
+    )
+    backbone: str | None = None
+    backbone_rate: float = 0.1
+    width: float = 1.0
+    max_side: int = 64
+    pad_encoder: bool = True
+    pad_branches: bool = True
+    batch_norm_momentum: float = 0.01
+
+    primary_capsules: Literal["reshape", "convolutional"] = "reshape"
+    iterations: int = 2
+    init_std: float | None = 0.1
+
+    decoder: Literal["dense", "convolutional"] = "dense"
+    decoder_units: tuple[int, ...] = (512, 1024)
+    reconstruction_weight: float = 0.0005
+    reconstruction_error: Literal["mean", "sum"] = "mean"
+
+    level_prior: LevelPrior = "coarse"
+    level_weights: Literal["dynamic", "fixed"] = "dynamic"
+    consistency_weight: float = 0.0
+
+    overlap_levels: bool = False
+
+    def __post_init__(self) -> None:
+        self.require_at_least(1, "iterations", "max_side")
+        self.require_at_least(0, "init_std", "consistency_weight", "backbone_rate")
+        self.require_fraction("batch_norm_momentum", "reconstruction_weight")
+        self.require("width", self.width > 0, "above 0")
+        self.require("decoder_units", all(units > 0 for units in self.decoder_units), "positive numbers")
+
+    def branch_layout(self, level: int, levels: int) -> str:
+        """Spread `branches` over any number of levels; the finest level always gets the last."""
+        if not self.branches:
+            return ""
+        position = level / (levels - 1) if levels > 1 else 1
+        return self.branches[int(position * (len(self.branches) - 1) + 0.5)]
+
+
+def paper(image_shape: Shape, train_images: int) -> Preset:
+    if image_shape[1:] != (28, 28):
+        return Preset(Recipe(), Architecture())
+    deep = "C128 C256 C512s3"
+    fashion = Architecture(
+        encoder="C32 C64", branches=("C512k7s3", deep, deep), pad_encoder=False, pad_branches=False
+    )
+    return Preset(Recipe(), fashion)
+
+
+def quick(image_shape: Shape, train_images: int) -> Preset:
+    """A narrow network for a first try on a CPU."""
+    recipe = Recipe(
+        epochs=_epochs_for(120_000, train_images, at_most=30),
+        batch_size=_batch_size_for(train_images, at_most=64),
+        learning_rate=3e-3,
+        schedule="linear",
+        mixup=0.0,
+        shift=0.0,
+    )
+    architecture = Architecture(
+        encoder="C16 C32 P",
+        branches=("C64s3", "C32 C64s2", "C32 C64s2"),
+        max_side=32,
+        batch_norm_momentum=0.1,
+        decoder_units=(64, 128),
+    )
+    return Preset(recipe, architecture)
+
+
+def fast(image_shape: Shape, train_images: int) -> Preset:
+    """A residual encoder with light branches, trained in large batches on a GPU."""
+    recipe = Recipe(
+        epochs=_epochs_for(3_000_000, train_images, at_most=100),
+        batch_size=_batch_size_for(train_images, at_most=256),
+        optimizer="adamw",
+        learning_rate=3e-3,
+        weight_decay=0.05,
+        schedule="linear",
+        mixup=0.0,
+        shift=0.08,
+        flip=True,
+        erase=0.5,
+    )
+    architecture = Architecture(
+        encoder="C64 C128 P R128 C256 P R256 C512s2 R512",
+        branches=("C64k1", "C128k1", "C256k1"),
+        batch_norm_momentum=0.1,
+        init_std=None,
+        decoder_units=(128, 256),
+        level_prior="fine",
+    )
+    return Preset(recipe, architecture)
+
+
+def _epochs_for(images_seen: int, train_images: int, at_most: int) -> int:
+    """Small collections get more epochs, so that they too get enough steps."""
+    return min(at_most, max(2, round(images_seen / train_images)))
+
+
+def _batch_size_for(train_images: int, at_most: int) -> int:
+    """A power of two that leaves at least 16 steps an epoch where it can."""
+    return min(at_most, max(8, 2 ** (train_images.bit_length() - 5)))

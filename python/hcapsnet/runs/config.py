@@ -1,0 +1,75 @@
+"""Everything that defines a run, as config.json and every checkpoint hold it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from hcapsnet.data import DataOptions
+from hcapsnet.hierarchy import Hierarchy
+from hcapsnet.models import model_class
+from hcapsnet.models.base import Model, Shape
+from hcapsnet.recipe import Recipe
+from hcapsnet.settings import Settings
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    name: str
+    source: str  # a built-in name or an absolute path
+    options: DataOptions
+    note: str
+    fingerprint: str  # of the training split, so that a run is not resumed on other data
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    model: str
+    recipe_name: str
+    recipe: Recipe
+    architecture: Settings
+    seed: int
+    backend: str
+    data: DataRecord
+    hierarchy: Hierarchy
+    image_shape: Shape
+
+    def build_model(self, device: torch.device, backend: str) -> Model:
+        """The untrained network: the same for the same seed, whatever the device or the caller's seed."""
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self.seed)
+            model = model_class(self.model)(self.hierarchy, self.image_shape, self.architecture, backend)
+        for module in model.modules():
+            # Convolutions only: `model.to(memory_format=...)` would also reorder the routing weights.
+            if isinstance(module, torch.nn.Conv2d):
+                module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+        return model.to(device)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "recipe_name": self.recipe_name,
+            "recipe": self.recipe.to_dict(),
+            "architecture": self.architecture.to_dict(),
+            "seed": self.seed,
+            "backend": self.backend,
+            "data": asdict(self.data),
+            "hierarchy": self.hierarchy.to_dict(),
+            "image_shape": list(self.image_shape),
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "RunConfig":
+        channels, height, width = stored["image_shape"]
+        return cls(
+            model=stored["model"],
+            recipe_name=stored["recipe_name"],
+            recipe=Recipe().updated(stored["recipe"]),
+            architecture=model_class(stored["model"]).architecture_class().updated(stored["architecture"]),
+            seed=stored["seed"],
+            backend=stored["backend"],
+            data=DataRecord(**{**stored["data"], "options": DataOptions(**stored["data"]["options"])}),
+            hierarchy=Hierarchy.from_dict(stored["hierarchy"]),
+            image_shape=(channels, height, width),
+        )

@@ -1,0 +1,54 @@
+"""Score images with a model, and sum the scores up as metrics."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hcapsnet.data import Split
+from hcapsnet.decoding import decode_argmax, decode_path
+from hcapsnet.hierarchy import Hierarchy
+from hcapsnet.metrics import hierarchical_metrics, level_metrics
+from hcapsnet.models.base import Model, Shape
+
+_PIXELS_AT_ONCE = 2**17
+
+
+def inference_batch_size(image_shape: Shape) -> int:
+    return min(256, max(8, _PIXELS_AT_ONCE // (image_shape[1] * image_shape[2])))
+
+
+@torch.no_grad()
+def score_batches(model: Model, batches: Iterable[Tensor]) -> list[Tensor]:
+    """Each level's float32 scores [N, K] on the CPU, for batches of pixels [n, C, H, W] from 0 to 255."""
+    model.eval()
+    device = model.level_weights.device
+    levels = [[torch.empty(0, size, device=device)] for size in model.hierarchy.sizes]
+    for pixels in batches:
+        images = model.standardise(pixels.to(device)).contiguous(memory_format=torch.channels_last)
+        for level, scores in zip(levels, model(images).scores, strict=True):
+            level.append(scores.float())
+    return [torch.cat(level).cpu() for level in levels]
+
+
+def score_split(model: Model, split: Split, indices: Tensor | None = None) -> list[Tensor]:
+    indices = torch.arange(len(split)) if indices is None else indices
+    chunks = indices.split(inference_batch_size(model.image_shape)) if len(indices) else ()
+    return score_batches(model, (batch.images for batch in split.batches(chunks)))
+
+
+def summarise(hierarchy: Hierarchy, scores: Sequence[Tensor], labels: Tensor) -> dict[str, Any]:
+    """The metrics of both decodings, in the form that metrics.json holds them."""
+    decodings: dict[str, Any] = {}
+    for name, predicted in (("argmax", decode_argmax(scores)), ("path", decode_path(hierarchy, scores))):
+        levels = {
+            level: {key: getattr(found, key) for key in ("accuracy", "precision", "recall", "f1")}
+            for level, found in level_metrics(hierarchy, labels, predicted).items()
+        }
+        decodings[name] = {
+            "levels": levels,
+            "hierarchical": hierarchical_metrics(hierarchy, labels, predicted),
+        }
+    accuracy = {level: found["accuracy"] for level, found in decodings["argmax"]["levels"].items()}
+    return {"images": len(labels), "accuracy": accuracy, "decodings": decodings}

@@ -1,0 +1,151 @@
+"""The files of a run. Each is replaced whole or not at all. docs/runs.md describes their format."""
+
+import io
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from hcapsnet.errors import UsageError
+from hcapsnet.runs.config import RunConfig
+
+FORMAT_VERSION = 1
+
+CONFIG = "config.json"
+CHECKPOINT = "checkpoint.pt"
+HISTORY = "history.jsonl"
+METRICS = "metrics.json"
+TENSORBOARD = "tensorboard"
+_FILES = (METRICS, CHECKPOINT, HISTORY, CONFIG)
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.name == CHECKPOINT and self.path.is_file():
+            self.path = self.path.parent
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).is_file()
+
+    def holds_a_run(self) -> bool:
+        return any(map(self.has, _FILES))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder and keep other trainers out. The lock dies with its process."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout as error:
+            raise UsageError(f"another process is training in {self.path}") from error
+        except OSError as error:
+            raise UsageError(f"cannot use {self.path} as a run folder: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def clear(self) -> None:
+        """Remove the run's own files, and nothing else."""
+        for name in _FILES:
+            (self.path / name).unlink(missing_ok=True)
+        shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
+
+    def read_config(self) -> RunConfig:
+        if self.has(CHECKPOINT):
+            return self.read_checkpoint()[0]
+        return self._parse_config(self._read_json(CONFIG), CONFIG)
+
+    def write_config(self, config: RunConfig) -> None:
+        self._write_json(CONFIG, config.to_dict())
+
+    def read_checkpoint(self) -> tuple[RunConfig, dict[str, Any]]:
+        """The run's configuration, and the dictionary that `write_checkpoint` was given."""
+        path = self._existing(CHECKPOINT)
+        try:
+            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception as error:  # damaged archives and pickles raise many types
+            raise UsageError(f"{path} is damaged, or is not a checkpoint of this program") from error
+        self._check_format(stored, CHECKPOINT)
+        return self._parse_config(stored.get("config"), CHECKPOINT), stored
+
+    def write_checkpoint(self, config: RunConfig, state: Mapping[str, Any]) -> None:
+        # Serialised in memory first, since torch.save hides a full disk behind an obscure RuntimeError.
+        content = io.BytesIO()
+        torch.save({"format": FORMAT_VERSION, "config": config.to_dict(), **state}, content)
+        write_atomically(self.path / CHECKPOINT, content.getbuffer())
+
+    def read_history(self) -> list[dict[str, Any]]:
+        """One record for each epoch that the checkpoint has finished."""
+        return self.read_checkpoint()[1]["progress"]["history"]
+
+    def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in history)
+        write_atomically(self.path / HISTORY, lines.encode())
+
+    def read_metrics(self) -> dict[str, Any]:
+        return self._read_json(METRICS)
+
+    def write_metrics(self, metrics: Mapping[str, Any]) -> None:
+        self._write_json(METRICS, metrics)
+
+    def _existing(self, name: str) -> Path:
+        if self.has(name):
+            return self.path / name
+        if self.holds_a_run():
+            raise UsageError(f"{self.path} has no {name} yet; `hcapsnet train --resume` continues the run")
+        raise UsageError(f"{self.path} is not a run folder: it has no {name}")
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        path = self._existing(name)
+        try:
+            stored = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UsageError(f"{path} is damaged: {error}") from error
+        self._check_format(stored, name)
+        return stored
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        text = json.dumps({"format": FORMAT_VERSION, **content}, indent=1) + "\n"
+        write_atomically(self.path / name, text.encode())
+
+    def _check_format(self, stored: Any, name: str) -> None:
+        version = stored.get("format") if isinstance(stored, dict) else None
+        if not isinstance(version, int):
+            raise UsageError(f"{self.path / name} was not written by this program")
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"{self.path / name} has format {version}, and this release reads up to {FORMAT_VERSION}; "
+                "upgrade hcapsnet"
+            )
+
+    def _parse_config(self, stored: Any, name: str) -> RunConfig:
+        try:
+            return RunConfig.from_dict(stored)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"{self.path / name} is damaged, or needs a newer release of hcapsnet: {error}"
+            ) from error

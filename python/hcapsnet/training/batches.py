@@ -1,0 +1,85 @@
+"""The batches of each epoch: a function of the seed and the step alone, so a resumed run sees the same."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from hcapsnet.data import Split
+from hcapsnet.hierarchy import Hierarchy
+from hcapsnet.recipe import Recipe
+from hcapsnet.training.augment import draw
+from hcapsnet.training.config import steps_per_epoch
+from hcapsnet.training.processes import Processes
+from hcapsnet.training.step import Batch
+
+_IMAGES_AT_ONCE = 512
+_STREAMED_SAMPLE = 4096
+
+
+class Batches:
+    """This process's share of each batch, on its device."""
+
+    def __init__(
+        self, split: Split, hierarchy: Hierarchy, recipe: Recipe, seed: int, processes: Processes
+    ) -> None:
+        self.split = split.to(processes.device)
+        self.recipe = recipe
+        self.seed = seed
+        self.processes = processes
+        self.steps = steps_per_epoch(recipe, len(split))
+        # Images with the same labels share one row of targets.
+        distinct, rows = split.labels.unique(dim=0, return_inverse=True)
+        levels = [level.bool() for level in hierarchy.targets(distinct)]
+        known = torch.stack([level.any(1) for level in levels], dim=1)
+        self._targets = torch.cat([*levels, known], dim=1).to(processes.device)
+        self._target_rows = rows
+
+    def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
+        """Send the epoch's plan to the device. The iterator then copies nothing but streamed images."""
+        recipe, processes = self.recipe, self.processes
+        rng = np.random.default_rng([self.seed, epoch])
+        samples = self.steps * recipe.batch_size
+        order = torch.from_numpy(rng.permutation(len(self.split))[:samples])
+        draws = draw(recipe, samples, self.split.image_shape[1:], rng)
+        order, target_rows, draws = (
+            table.unflatten(0, (self.steps, processes.count, -1))[first_step:, processes.rank]
+            for table in (order, self._target_rows[order], draws)
+        )
+        steps = range(epoch * self.steps + first_step, (epoch + 1) * self.steps)
+        rates = torch.tensor([recipe.learning_rate_at(step, self.steps) for step in steps])
+        target_rows, draws, rates = (table.to(processes.device) for table in (target_rows, draws, rates))
+        return self._iterate(steps, self._images(order), target_rows, draws, rates)
+
+    def _images(self, order: torch.Tensor) -> Iterator[torch.Tensor]:
+        if self.split.resident:
+            return map(self.split.images, order.to(self.processes.device))
+        return (batch.images for batch in self.split.batches(order))
+
+    def _iterate(
+        self,
+        steps: range,
+        images: Iterator[torch.Tensor],
+        target_rows: torch.Tensor,
+        draws: torch.Tensor,
+        rates: torch.Tensor,
+    ) -> Iterator[Batch]:
+        device = self.processes.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+        for position, (step, pixels) in enumerate(zip(steps, images, strict=True)):
+            # Seeding each step fixes dropout too, with no generator state to save. A graph's replay
+            # reads the generator afresh.
+            seed = np.random.SeedSequence([self.seed, step, self.processes.rank, 1]).generate_state(1)[0]
+            (generator or torch.default_generator).manual_seed(int(seed))
+            yield Batch(pixels, self._targets[target_rows[position]], draws[position], rates[position])
+
+
+def pixel_statistics(split: Split) -> tuple[float, float]:
+    """One mean and deviation over all channels, on a scale of 0 to 1; of an even sample if streamed."""
+    stride = 1 if split.resident else max(1, len(split) // _STREAMED_SAMPLE)
+    counts = torch.zeros(256, dtype=torch.float64)
+    for batch in split.batches(torch.arange(0, len(split), stride).split(_IMAGES_AT_ONCE)):
+        counts += torch.bincount(batch.images.flatten(), minlength=256)
+    values, shares = torch.arange(256, dtype=torch.float64) / 255, counts / counts.sum()
+    mean = float(shares @ values)
+    return mean, max(float(shares @ (values - mean) ** 2) ** 0.5, 1 / 255)

@@ -1,0 +1,144 @@
+"""From what the user asks for to the full configuration of a new or a resumed run."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import torch
+
+from hcapsnet.data import DataOptions, Dataset
+from hcapsnet.errors import UsageError
+from hcapsnet.models import DEFAULT_MODEL, model_class
+from hcapsnet.models.base import Preset
+from hcapsnet.recipe import Recipe
+from hcapsnet.runs.config import DataRecord, RunConfig
+from hcapsnet.settings import check_names
+
+# Compiling takes tens of seconds, which only a long run on a GPU wins back.
+_IMAGES_THAT_REPAY_COMPILING = 5_000_000
+# They change speed and rounding, not the mathematics.
+_CHANGEABLE_ON_RESUME = ("epochs", "precision", "compile", "overlap_levels")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The arguments of `hcapsnet train`. None means the default, or on resuming the stored value."""
+
+    data: str | os.PathLike[str] | None = None
+    data_options: DataOptions = field(default_factory=DataOptions)
+    model: str | None = None
+    recipe: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # any recipe or architecture fields
+    seed: int | None = None
+    device: str | None = None
+    backend: str | None = None
+    out: str | os.PathLike[str] | None = None
+    resume: bool = False
+    overwrite: bool = False
+    tensorboard: bool = False
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        if self.seed is not None and not 0 <= self.seed < 2**32:
+            raise UsageError(f"the seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        if self.resume and self.overwrite:
+            raise UsageError("choose one of --resume and --overwrite")
+
+
+def check_new_run(request: TrainConfig) -> None:
+    """Find the mistakes that can be found before the data is read."""
+    model = model_class(request.model or DEFAULT_MODEL)
+    if request.recipe is not None and request.recipe not in model.presets:
+        raise UsageError(f"this model has no recipe {request.recipe!r}; it has {', '.join(model.presets)}")
+    _with_settings(Preset(Recipe(), model.architecture_class()), request.settings)
+
+
+def configure_new_run(request: TrainConfig, dataset: Dataset, device: torch.device) -> RunConfig:
+    model_name = request.model or DEFAULT_MODEL
+    model = model_class(model_name)
+    recipe_name = request.recipe or model.default_recipe(device)
+    images = len(dataset.train)
+    if images < 2:
+        raise UsageError("training needs at least two images")
+    preset = model.presets[recipe_name](dataset.image_shape, images)
+    recipe, architecture = _with_settings(preset, request.settings)
+    return RunConfig(
+        model=model_name,
+        recipe_name=recipe_name,
+        recipe=replace(recipe, batch_size=min(recipe.batch_size, images)),
+        architecture=architecture,
+        seed=request.seed or 0,
+        backend=request.backend or "auto",
+        data=DataRecord(
+            dataset.name, dataset.source, request.data_options, dataset.note, _fingerprint(dataset)
+        ),
+        hierarchy=dataset.hierarchy,
+        image_shape=dataset.image_shape,
+    )
+
+
+def configure_resumed_run(request: TrainConfig, stored: RunConfig) -> RunConfig:
+    """`stored`, with what may change on resuming. Anything else that `request` contradicts is an error."""
+    recipe, architecture = _with_settings(Preset(stored.recipe, stored.architecture), request.settings)
+    was = {"model": stored.model, "recipe": stored.recipe_name, "seed": stored.seed}
+    asked = {name: getattr(request, name) for name in was if getattr(request, name) is not None}
+    was |= stored.recipe.to_dict() | stored.architecture.to_dict()
+    asked |= recipe.to_dict() | architecture.to_dict()
+    for name, value in asked.items():
+        if value != was[name] and name not in _CHANGEABLE_ON_RESUME:
+            raise UsageError(f"cannot resume with {name} {value!r}: the run was started with {was[name]!r}")
+
+    # The data may have moved. `check_same_data` makes sure that it is still the same.
+    given, defaults = request.data_options, DataOptions()
+    names = [option.name for option in fields(DataOptions)]
+    changed = {
+        name: getattr(given, name) for name in names if getattr(given, name) != getattr(defaults, name)
+    }
+    data = replace(stored.data, options=replace(stored.data.options, **changed))
+    backend = request.backend or stored.backend
+    return replace(stored, recipe=recipe, architecture=architecture, data=data, backend=backend)
+
+
+def check_same_data(config: RunConfig, dataset: Dataset) -> None:
+    if _fingerprint(dataset) != config.data.fingerprint:
+        raise UsageError(
+            f"cannot resume: the training images, labels or image size of {dataset.source} "
+            "are not those that the run was started with"
+        )
+
+
+def steps_per_epoch(recipe: Recipe, train_images: int) -> int:
+    whole_batches = train_images // recipe.batch_size
+    return min(whole_batches, recipe.steps_per_epoch or whole_batches)
+
+
+def fit_to_device(recipe: Recipe, device: torch.device, train_images: int) -> Recipe:
+    """Settle `precision` and `compile`. The stored recipe leaves them open, so a run can change machines."""
+    on_gpu = device.type == "cuda"
+    has_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    images = recipe.epochs * steps_per_epoch(recipe, train_images) * recipe.batch_size
+    worth_compiling = has_bfloat16 and images >= _IMAGES_THAT_REPAY_COMPILING
+    return replace(
+        recipe,
+        precision=recipe.precision or ("bfloat16" if has_bfloat16 else "float32"),
+        compile=worth_compiling if recipe.compile is None else recipe.compile,
+    )
+
+
+def _with_settings(preset: Preset, settings: Mapping[str, Any]) -> Preset:
+    recipe, architecture = preset
+    check_names(settings, recipe.names() + architecture.names())
+    return Preset(
+        recipe.updated({name: value for name, value in settings.items() if name in recipe.names()}),
+        architecture.updated({name: value for name, value in settings.items() if name not in recipe.names()}),
+    )
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    train = dataset.train
+    files = [os.path.basename(name) for name in train.names]
+    content = [dataset.hierarchy.to_dict(), dataset.image_shape, files, train.labels.tolist()]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

@@ -1,0 +1,55 @@
+"""What a run tells the user while it trains: messages, a progress bar and TensorBoard."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from hcapsnet.errors import UsageError
+from hcapsnet.formatting import percent
+
+
+def check_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise UsageError("--tensorboard needs another package: pip install tensorboard")
+
+
+class Log:
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+        self._board: Any = None
+
+    def say(self, message: str) -> None:
+        if not self.quiet:
+            print(message, flush=True)
+
+    def bar(self, title: str, done: int, total: int) -> tqdm:
+        return tqdm(desc=title, initial=done, total=total, unit="step", leave=False, disable=self.quiet)
+
+    def open_tensorboard(self, folder: Path, epochs_done: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Purging hides the epochs that an earlier attempt logged after its last checkpoint.
+        self._board = SummaryWriter(str(folder), purge_step=epochs_done + 1)
+
+    def epoch(self, record: Mapping[str, Any], epochs: int) -> None:
+        parts = [f"Epoch {record['epoch']}/{epochs}", f"loss {record['loss']:.4f}"]
+        for split in ("train", "val"):
+            if accuracy := record[f"{split}_accuracy"]:
+                parts.append(f"{split} {' / '.join(map(percent, accuracy.values()))}")
+        self.say("   ".join([*parts, f"{record['seconds']:.1f} s"]))
+        if self._board is None:
+            return
+        for name in ("loss", "learning_rate"):
+            self._board.add_scalar(name, record[name], record["epoch"])
+        for name in ("train_accuracy", "val_accuracy", "level_weights"):
+            for level, value in (record[name] or {}).items():
+                if value is not None:
+                    self._board.add_scalar(f"{name}/{level}", value, record["epoch"])
+        self._board.flush()
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()

@@ -1,0 +1,177 @@
+"""A whole run: from a request to a folder with a trained model and its metrics."""
+
+import itertools
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hcapsnet.data import Dataset, load_dataset
+from hcapsnet.devices import check_backend, choose_device, describe_device
+from hcapsnet.errors import UsageError
+from hcapsnet.runs.config import RunConfig
+from hcapsnet.runs.folder import CHECKPOINT, METRICS, TENSORBOARD, RunFolder
+from hcapsnet.training.config import (
+    TrainConfig,
+    check_new_run,
+    check_same_data,
+    configure_new_run,
+    configure_resumed_run,
+)
+from hcapsnet.training.log import Log, check_tensorboard
+from hcapsnet.training.loop import Trainer
+from hcapsnet.training.processes import Processes, join_processes
+
+
+def train(request: TrainConfig) -> Path:
+    """Train, test, and return the run folder. Resuming a finished run changes nothing."""
+    device = choose_device(request.device)
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f"training runs on cpu or cuda, not {device.type}")
+    if request.tensorboard:
+        check_tensorboard()
+    with ExitStack() as cleanup:
+        processes = cleanup.enter_context(join_processes(device))
+        if processes.device.type == "cuda":
+            cleanup.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
+        cleanup.enter_context(torch.random.fork_rng([processes.device] if device.type == "cuda" else []))
+        log = Log(quiet=request.quiet or not processes.is_main)
+        cleanup.callback(log.close)
+        return _train(request, processes, log, cleanup).path
+
+
+def _train(request: TrainConfig, processes: Processes, log: Log, cleanup: ExitStack) -> RunFolder:
+    # Only the main process touches the folder, so machines need not share a file system.
+    folder = processes.on_main(lambda: _choose_folder(request))
+    stored = processes.on_main(lambda: _stored_config(request, folder))
+    config, dataset = _configure(request, stored, processes.device)
+    if config == stored and processes.on_main(lambda: folder.has(METRICS)):
+        log.say(f"{folder.path} has already finished.")
+        return folder
+
+    trainer = Trainer(config, dataset, processes, folder, log)
+    if stored is not None:
+        processes.on_main(lambda: cleanup.enter_context(folder.locked()))
+    checkpoint = processes.on_main(
+        lambda: folder.read_checkpoint()[1] if stored and folder.has(CHECKPOINT) else None
+    )
+    if checkpoint is None:
+        trainer.start()
+    else:
+        trainer.restore(checkpoint)
+
+    def claim() -> None:
+        """Only now, when the request has proved good, is anything created or removed."""
+        if stored is None:
+            cleanup.enter_context(folder.locked())
+            _stored_config(replace(request, resume=False), folder)  # a run may have appeared meanwhile
+            folder.clear()
+        (folder.path / METRICS).unlink(missing_ok=True)
+        folder.write_config(config)
+        folder.write_history(trainer.progress.history)
+        if request.tensorboard:
+            log.open_tensorboard(folder.path / TENSORBOARD, len(trainer.progress.history))
+
+    processes.on_main(claim)
+    _announce(trainer, request.resume, log)
+    trainer.run()
+    metrics = {**trainer.evaluate(dataset.test), **_circumstances(trainer)}
+    processes.on_main(lambda: folder.write_metrics(metrics))
+    return folder
+
+
+def _choose_folder(request: TrainConfig) -> RunFolder:
+    """`out`, or else the first free of runs/DATA, runs/DATA-2, ...; the last taken if resuming."""
+    if request.out is not None:
+        return RunFolder(request.out)
+    if request.data is None:
+        raise UsageError("name the data to train on, or continue a run with --resume --out RUN")
+    source = Path(os.path.abspath(request.data))
+    name = source.stem if source.is_file() else source.name
+    taken = None
+    for number in itertools.count(1):
+        folder = RunFolder(Path("runs", name if number == 1 else f"{name}-{number}"))
+        if request.overwrite or not folder.holds_a_run():
+            break
+        taken = folder
+    return taken if request.resume and taken else folder
+
+
+def _stored_config(request: TrainConfig, folder: RunFolder) -> RunConfig | None:
+    """The configuration of the run to resume, or None if a new one is to start."""
+    if not folder.holds_a_run() or request.overwrite:
+        return None
+    if not request.resume:
+        raise UsageError(f"{folder.path} already holds a run; pass --resume, --overwrite or another --out")
+    return folder.read_config()
+
+
+def _configure(
+    request: TrainConfig, stored: RunConfig | None, device: torch.device
+) -> tuple[RunConfig, Dataset]:
+    if stored is None:
+        if request.data is None:
+            raise UsageError(f"{request.out} holds no run to resume; name the data to start one")
+        check_new_run(request)
+        check_backend(device, request.backend or "auto")
+        dataset = load_dataset(request.data, request.data_options)
+        return configure_new_run(request, dataset, device), dataset
+    config = configure_resumed_run(request, stored)
+    check_backend(device, config.backend)
+    dataset = load_dataset(request.data or config.data.source, config.data.options)
+    check_same_data(config, dataset)
+    return replace(config, data=replace(config.data, source=dataset.source)), dataset
+
+
+def _announce(trainer: Trainer, resuming: bool, log: Log) -> None:
+    config, dataset, recipe, processes = trainer.config, trainer.dataset, trainer.recipe, trainer.processes
+    for line in dataset.skipped:
+        log.say(f"Skipped {line}")
+    splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
+    counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
+    levels = zip(config.hierarchy.level_names, config.hierarchy.sizes, strict=True)
+    parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
+    manner = [describe_device(processes.device), str(recipe.precision)]
+    manner += ["compiled"] * bool(recipe.compile) + ["CUDA graph"] * (processes.device.type == "cuda")
+    manner += [f"{processes.count} processes"] * (processes.count > 1)
+    where, progress = str(trainer.folder.path), trainer.progress
+    if progress.history or progress.step:
+        where += f", resumed after {len(progress.history)} epochs and {progress.step} steps"
+    elif resuming:
+        where += ", from the start: there was no checkpoint to resume"
+    for label, text in (
+        (
+            "Data",
+            f"{dataset.name}: {counts} images of {'×'.join(map(str, config.image_shape))}. {dataset.note}",
+        ),
+        ("Levels", ", ".join(f"{name} ({size})" for name, size in levels)),
+        ("Model", f"{config.model}, {parameters:,} parameters"),
+        (
+            "Recipe",
+            f"{config.recipe_name}: {recipe.epochs} epochs, batch {recipe.batch_size}, seed {config.seed}",
+        ),
+        ("Device", ", ".join(manner)),
+        ("Routing", trainer.model.routing_path() or "none in this model"),
+        ("Run", where),
+    ):
+        log.say(f"{label:<8} {text}")
+
+
+def _circumstances(trainer: Trainer) -> dict[str, Any]:
+    history = trainer.progress.history
+    return {
+        "backend": trainer.model.routing_path(),
+        "device": describe_device(trainer.processes.device),
+        "processes": trainer.processes.count,
+        "precision": trainer.recipe.precision,
+        "torch": str(torch.__version__),
+        "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
+        "epochs": len(history),
+        "steps": len(history) * trainer.batches.steps,
+        "train_seconds": sum(record["seconds"] for record in history),
+        "preparation_seconds": trainer.preparation_seconds,
+    }

@@ -1,0 +1,166 @@
+"""One training step on fixed buffers: a GPU replays it from a CUDA graph, a CPU runs the same code."""
+
+import copy
+import gc
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from hcapsnet.models.base import Model
+from hcapsnet.recipe import Recipe
+from hcapsnet.training.augment import DRAW_COLUMNS, augment_images, augment_targets
+from hcapsnet.training.optimizer import Optimizer
+from hcapsnet.training.processes import Processes
+
+_WARM_UP_STEPS = 3
+# DistributedDataParallel rebuilds its buckets and times itself during its first ten steps.
+_DISTRIBUTED_WARM_UP_STEPS = 11
+
+
+class Batch(NamedTuple):
+    pixels: Tensor  # uint8 [B, C, H, W]
+    targets: Tensor  # [B, all classes + levels], as `augment_targets` takes them
+    draws: Tensor  # [B, DRAW_COLUMNS]
+    learning_rate: Tensor  # a scalar
+
+
+class Totals(NamedTuple):
+    """What `TrainingStep.totals` adds up to."""
+
+    loss: float
+    accuracy: list[float | None]
+
+    @classmethod
+    def from_tensor(cls, totals: Tensor) -> "Totals":
+        loss, steps, *counts = totals.tolist()
+        right, labelled = counts[: len(counts) // 2], counts[len(counts) // 2 :]
+        return cls(loss / max(steps, 1), [r / n if n else None for r, n in zip(right, labelled, strict=True)])
+
+
+class Objective(nn.Module):
+    """From raw pixels to the loss: the part that is compiled, and that DistributedDataParallel wraps."""
+
+    def __init__(self, model: Model, recipe: Recipe) -> None:
+        super().__init__()
+        self.model = model
+        self.recipe = recipe
+        self.sizes = list(model.hierarchy.sizes)
+
+    def forward(self, pixels: Tensor, target_rows: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and this step's share of `TrainingStep.totals`."""
+        images = augment_images(self.model.standardise(pixels), draws, self.recipe)
+        targets = augment_targets(target_rows, draws, self.recipe, self.sizes)
+        half = self.recipe.precision == "bfloat16"
+        # A cached cast of the weights would be replayed stale.
+        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=half, cache_enabled=False):
+            output = self.model(images, targets)
+            loss = self.model.loss(output, images, targets)
+        with torch.no_grad():
+            hits = [
+                target.classes.gather(1, scores.argmax(1, keepdim=True))[:, 0] >= target.classes.amax(1)
+                for scores, target in zip(output.scores, targets, strict=True)
+            ]
+            labelled = torch.stack([target.known for target in targets]) >= 0.5
+            counts = torch.cat([torch.stack(hits) & labelled, labelled]).sum(1)
+            total = loss.detach().float().view(1)
+            return loss, torch.cat([total, torch.ones_like(total), counts.float()])
+
+
+class TrainingStep:
+    """Call it with each batch, after `prepare`. It never waits for the device."""
+
+    def __init__(self, model: Model, recipe: Recipe, processes: Processes) -> None:
+        self.model = model
+        self.optimizer = Optimizer(model, recipe)
+        self.processes = processes
+        device, sizes = processes.device, model.hierarchy.sizes
+        # Summed loss, steps, then for each level the right answers, then the labelled samples.
+        self.totals = torch.zeros(2 + 2 * len(sizes), dtype=torch.float64, device=device)
+        batch = recipe.batch_size // processes.count
+        pixels = torch.zeros(batch, *model.image_shape, dtype=torch.uint8, device=device)
+        self._buffers = Batch(
+            pixels.contiguous(memory_format=torch.channels_last),
+            torch.zeros(batch, sum(sizes) + len(sizes), device=device),
+            torch.zeros(batch, DRAW_COLUMNS, device=device),
+            torch.zeros((), device=device),
+        )
+        self._objective = Objective(model, recipe)
+        self._compiled = bool(recipe.compile)
+        if self._compiled:
+            self._objective.compile(dynamic=False)
+        self._forward: nn.Module = self._objective
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._stage: int | None = None
+
+    def prepare(self) -> None:
+        """Compile and capture the step if the model has entered a new stage. Changes no training state."""
+        if self._stage == self.model.stage:
+            return
+        self.release()
+        if self.processes.device.type == "cuda":
+            self._capture()
+        else:
+            self._wrap()
+            if self._compiled:
+                self.warm_up(1)
+        self._stage = self.model.stage
+
+    def release(self) -> None:
+        """Drop the graph and the gradient hooks. NCCL cannot shut down while a graph still uses it."""
+        had_hooks = self._forward is not self._objective
+        self._graph, self._forward, self._stage = None, self._objective, None
+        self.optimizer.zero_grad()
+        if had_hooks:
+            gc.collect()
+
+    def __call__(self, batch: Batch) -> None:
+        for buffer, value in zip(self._buffers, batch, strict=True):
+            buffer.copy_(value, non_blocking=True)
+        if self._graph is None:
+            self._run()
+        else:
+            self._graph.replay()
+
+    def warm_up(self, steps: int) -> None:
+        """Run `steps` steps, so that everything lazy exists, and then undo what they did."""
+        weights, moments = copy.deepcopy((self.model.state_dict(), self.optimizer.state()))
+        totals, device = self.totals.clone(), self.processes.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*capturable=True.*")
+            for _ in range(steps):
+                self._run()
+        self.model.load_state_dict(weights)
+        self.optimizer.restore(moments)
+        self.totals.copy_(totals)
+
+    def _run(self) -> None:
+        pixels, targets, draws, learning_rate = self._buffers
+        self.optimizer.zero_grad()
+        loss, totals = self._forward(pixels, targets, draws)
+        loss.backward()
+        with torch.no_grad():
+            self.optimizer.step(learning_rate)
+            self.model.after_step()
+            self.totals += totals
+
+    def _wrap(self) -> None:
+        if self.processes.count > 1:
+            self._forward = DistributedDataParallel(self._objective, gradient_as_bucket_view=True)
+
+    def _capture(self) -> None:
+        # One side stream throughout: gradients accumulate on the stream where their hooks were made.
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            self._wrap()
+            self.warm_up(_DISTRIBUTED_WARM_UP_STEPS if self.processes.count > 1 else _WARM_UP_STEPS)
+        main.wait_stream(side)
+        self.optimizer.zero_grad()  # so that the graph allocates the gradients from its own pool
+        graph = torch.cuda.CUDAGraph()
+        # "thread_local" lets other threads, such as NCCL's watchdog, call CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            self._run()
+        self._graph = graph
