@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hcapsnet.errors import UsageError
-from hcapsnet.tables import Row, Table, clean_name, read_table, select_levels
+from hcapsnet.level_columns import read_hierarchy_table
+from hcapsnet.tables import clean_name
 
 if TYPE_CHECKING:
     import torch
@@ -69,10 +70,7 @@ class Hierarchy:
                 "distinct" (two classes). Without it such a file is refused.
             levels: the columns to use, coarsest first; all of them by default.
         """
-        table = select_levels(Path(path), read_table(Path(path)), levels)
-        _check_paths(Path(path), table)
-        if repeated_names is None:
-            _refuse_repeated_names(Path(path), table)
+        table = read_hierarchy_table(Path(path), levels, allow_repeated_names=repeated_names is not None)
         rows = [row.cells for row in table.rows]
         return cls.from_rows(table.header, rows, repeated_names=repeated_names or "distinct")
 
@@ -221,37 +219,3 @@ def _down_to_leaves(paths: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
                 begun.add(full[:end])
                 below[end - 1, full[end - 1]][full[end:]] = None
     return [full for path in dict.fromkeys(paths) for full in whole[path]]
-
-
-def _check_paths(path: Path, table: Table) -> None:
-    for line, cells in table.rows:
-        if not any(cells):
-            raise UsageError(
-                f"{path}, line {line}: no class is named in the columns {', '.join(table.header)}"
-            )
-        for level in range(1, len(cells)):
-            if cells[level] and not cells[level - 1]:
-                raise UsageError(
-                    f"{path}, line {line}: {table.header[level - 1]!r} is empty above {cells[level]!r}. "
-                    "Name every level down to the class in each row (merged cells are saved empty)"
-                )
-
-
-def _refuse_repeated_names(path: Path, table: Table) -> None:
-    clashes = []
-    for level in range(1, len(table.header)):
-        parents: dict[str, dict[str, Row]] = defaultdict(dict)
-        for row in table.rows:
-            if row.cells[level]:
-                parents[row.cells[level]].setdefault(row.cells[level - 1], row)
-        for name, rows in parents.items():
-            if len(rows) > 1:
-                places = " and ".join(f"{parent!r} (line {row.line})" for parent, row in rows.items())
-                clashes.append(f"{name!r} is under {places}")
-    if clashes:
-        more = f"; and {len(clashes) - 5} more" if len(clashes) > 5 else ""
-        raise UsageError(
-            f"{path}: {'; '.join(clashes[:5])}{more}. Pass --repeated-names shared if such a name is one class "
-            "with several parents, or --repeated-names distinct if these are different classes "
-            "(in Python, repeated_names=)"
-        )

@@ -68,7 +68,7 @@ def _list_copies(name: str, kind: str, folder: Path, hierarchy: Hierarchy) -> Li
     listing = list_folder(folder, hierarchy)
     lossy = any(sample.name.lower().endswith((".jpg", ".jpeg")) for sample in listing.samples)
     listing.notes.insert(
-        0, f"Read from {'JPEG copies' if lossy else 'image files'}, not the original {name} files."
+        0, f"Read from {'JPEG copies' if lossy else 'image files'}, not the dataset's original files."
     )
     return listing
 

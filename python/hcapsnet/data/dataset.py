@@ -5,6 +5,9 @@ from __future__ import annotations
 import difflib
 import math
 import os
+import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,14 +20,14 @@ from hcapsnet.data.builtin import list_built_in
 from hcapsnet.data.folders import list_folder
 from hcapsnet.data.images import ImageShape, choose_shape, decode_images, fit_image
 from hcapsnet.data.labels import sorted_hierarchy
-from hcapsnet.data.listing import Listing, Sample
+from hcapsnet.data.listing import Listing, Sample, some_of
 from hcapsnet.data.manifest import list_manifest
 from hcapsnet.data.marine import list_marine_tree
 from hcapsnet.data.options import BUILT_IN, DataOptions
 from hcapsnet.data.sampling import at_most, hold_out
 from hcapsnet.data.split import Split
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy import Hierarchy
+from hcapsnet.hierarchy import MISSING, Hierarchy
 
 _FILES_AT_ONCE = 512
 
@@ -62,6 +65,7 @@ def load_dataset(data: str | os.PathLike[str], options: DataOptions | None = Non
     parts = _divide(source, listing, options)
     shape = _image_shape(listing, parts, options.image_size)
     splits = _load(listing, parts, shape, options)
+    listing.notes += _class_warnings(listing.hierarchy, splits["train"])
     return Dataset(
         name=Path(source).stem if os.path.isfile(source) else Path(source).name,
         source=source,
@@ -194,7 +198,7 @@ def _load(listing: Listing, parts: Parts, shape: ImageShape, options: DataOption
     _refuse_problems(listing, options)
     for split, loaded in splits.items():
         if not len(loaded):
-            raise UsageError(f"no usable {split} images are left. {' '.join(listing.problems[:1])}")
+            raise UsageError(f"no usable {split} image is left{_as_lines(listing.problems)}")
     return splits
 
 
@@ -227,9 +231,33 @@ def _files(samples: list[Sample]) -> list[Path]:
     return [sample.source for sample in samples if isinstance(sample.source, Path)]
 
 
+def _class_warnings(hierarchy: Hierarchy, train: Split) -> list[str]:
+    """Signs of a misspelt label. They are not errors, since `a` and `A` may well be two classes."""
+    trained = {
+        node
+        for row in train.labels.unique(dim=0).tolist()
+        for level, index in enumerate(row)
+        if index != MISSING
+        for node in hierarchy.ancestors(level, index)
+    }
+    untrained = []
+    spellings = defaultdict(list)
+    for level, names in enumerate(hierarchy.classes):
+        for index, name in enumerate(names):
+            spellings[level, re.sub(r"[ ._-]", "", unicodedata.normalize("NFKC", name).lower())].append(name)
+            if (level, index) not in trained:
+                untrained.append(name)
+    alike = [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]
+    found = {"Classes with no training image": untrained, "Separate classes with almost one name": alike}
+    return [f"{what}: {some_of(names)}." for what, names in found.items() if names]
+
+
 def _refuse_problems(listing: Listing, options: DataOptions) -> None:
     if listing.problems and not options.skip_bad:
-        lines = "".join(f"\n  {problem}" for problem in listing.problems)
         raise UsageError(
-            f"some images cannot be used. Mend them, or pass --skip-bad to leave them out:{lines}"
+            f"some images cannot be used. Mend them, or pass --skip-bad to leave them out{_as_lines(listing.problems)}"
         )
+
+
+def _as_lines(problems: list[str]) -> str:
+    return "\n  ".join([":", *problems]) if problems else ""

@@ -21,7 +21,26 @@ ImageShape = tuple[int, int, int]  # channels, height, width
 DEFAULT_SIDE = 64
 # Pillow cannot read HEIC by itself, but such photos must be reported, not passed over as stray files.
 _SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .jp2 .ppm .pgm .pbm .pnm .heic .heif".split()
+    [
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".png",
+        ".bmp",
+        ".gif",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".avif",
+        ".jp2",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".pnm",
+        ".heic",
+        ".heif",
+    ]
 )
 _SYSTEM_FOLDERS = frozenset(["__MACOSX", "@eaDir", "$RECYCLE.BIN"])
 _GREY_MODES = frozenset(["1", "L", "LA", "I", "F"])
@@ -106,7 +125,8 @@ def decode_images(paths: Sequence[Path], shape: ImageShape) -> tuple[np.ndarray,
     def decode_from(start: int) -> None:
         for position, path in enumerate(paths[start : start + _FILES_PER_TASK], start):
             try:
-                with Image.open(path) as image:
+                # Given a path, Pillow maps an uncompressed TIFF into memory and garbles a rotated one.
+                with open(path, "rb") as file, Image.open(file) as image:
                     # A JPEG can be decoded at a fraction of its size, which is many times faster.
                     image.draft(None, (2 * max(shape[1:]),) * 2)
                     pixels[position] = fit_image(image, shape)
@@ -121,7 +141,7 @@ def decode_images(paths: Sequence[Path], shape: ImageShape) -> tuple[np.ndarray,
 
 
 def load_images(paths: Sequence[Path], shape: Sequence[int]) -> tuple[torch.Tensor, dict[Path, str]]:
-    """uint8 [n, C, H, W] of the readable files in order, prepared as in training, and why the others failed."""
+    """uint8 [n, C, H, W] of the readable files in order, and why each of the others failed."""
     import torch
 
     channels, height, width = shape

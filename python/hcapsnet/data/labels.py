@@ -18,7 +18,7 @@ def default_level_names(depth: int) -> tuple[str, ...]:
 def sorted_hierarchy(
     level_names: Sequence[str], rows: Iterable[Sequence[str]], repeated_names: str = "distinct"
 ) -> Hierarchy:
-    """Classes in alphabetical order of their paths, so that every layout of one dataset numbers them alike."""
+    """Classes in order of their paths' names, so that every layout of a dataset numbers them alike."""
     return Hierarchy.from_rows(level_names, sorted(map(tuple, rows)), repeated_names=repeated_names)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -76,7 +76,7 @@ def label_entries(
             samples.append(Sample(name, source, labels[class_names], split))
         else:
             refused[refusals[class_names]].append(name)
-    return Listing(hierarchy, samples, [f"{_some_of(names)}: {why}" for why, names in refused.items()])
+    return Listing(hierarchy, samples, [f"{some_of(names)}: {why}" for why, names in refused.items()])
 
 
 def _is_path(names: Sequence[str]) -> bool:
@@ -84,6 +84,6 @@ def _is_path(names: Sequence[str]) -> bool:
     return filled > 0 and all(names[:filled])
 
 
-def _some_of(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def some_of(names: Sequence[str]) -> str:
+    """The first few names, and a count of the rest."""
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

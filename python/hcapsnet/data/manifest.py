@@ -9,11 +9,13 @@ from hcapsnet.data.images import is_image_name
 from hcapsnet.data.listing import SPLIT_NAMES, Entry, Listing, Sample, label_entries
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.tables import Row, Table, read_table, select_levels
+from hcapsnet.level_columns import CHOOSE_LEVELS, likely_levels, refuse_finest_first
+from hcapsnet.tables import Table, read_table
 
 _PATH_COLUMNS = ("path", "file", "filename", "filepath", "fname", "image", "image_path")
 _SPLIT_COLUMNS = ("split", "set", "subset")
 _LABEL_COLUMNS = ("label", "class")
+_ROWS_TO_EXPECT_A_REPEAT = 20
 
 
 def list_manifest(
@@ -21,35 +23,48 @@ def list_manifest(
 ) -> Listing:
     """Read a manifest whose relative paths start at `root`."""
     table = read_table(path)
-    files = _path_column(path, table)
-    splits = next((table.header.index(name) for name in _SPLIT_COLUMNS if name in table.header), None)
-    others = [column for column in range(len(table.header)) if column not in (files, splits)]
+    path_column = _path_column(table)
+    split_column = next((name for name in _SPLIT_COLUMNS if name in table.header), None)
+    others = [name for name in table.header if name not in (path_column, split_column)]
     if not others:
-        raise UsageError(f"{path} has no column of labels beside {table.header[files]!r}")
-    rest = Table(
-        tuple(table.header[column] for column in others),
-        [Row(line, tuple(cells[column] for column in others)) for line, cells in table.rows],
-    )
-    if hierarchy is None:
-        labels = select_levels(path, rest, levels)
-        class_names, level_names = [row.cells for row in labels.rows], labels.header
-    else:
-        class_names, level_names = _names_for(hierarchy, path, rest, levels)
+        raise UsageError(f"{path} has no column of labels beside {path_column!r}")
 
-    entries = []
-    for row, names in zip(table.rows, class_names, strict=True):
-        name = row.cells[files].replace("\\", "/")
-        if not name:
-            raise UsageError(f"{path}, line {row.line}: the column {table.header[files]!r} is empty")
-        entries.append(Entry(name, root / name, names, None if splits is None else _split(path, row, splits)))
-    if not any(map(any, class_names)):
-        raise UsageError(f"{path} gives no image a label")
-    listing = label_entries(entries, hierarchy, level_names or None)
-    drop_repeats(listing)
+    level_names: Sequence[str] | None = None
+    if hierarchy is None:
+        labels = table.class_names(levels or likely_levels(others))
+        if not any(labels.column(labels.header[0])):
+            raise UsageError(f"{path}: the top level, {labels.header[0]!r}, is empty. {CHOOSE_LEVELS}")
+        if not levels:
+            _refuse_columns_of_ids(labels)
+            refuse_finest_first(labels)
+        class_names, level_names = [row.cells for row in labels.rows], labels.header
+    elif matching := [name for name in hierarchy.level_names if name in others]:
+        level_names = hierarchy.level_names
+        by_level = (dict(zip(matching, row.cells, strict=True)) for row in table.class_names(matching).rows)
+        class_names = [tuple(row.get(name, "") for name in level_names) for row in by_level]
+    else:
+        columns = [name for name in _LABEL_COLUMNS if name in others][:1] or likely_levels(others)
+        class_names = [row.cells for row in table.class_names(columns).rows]
+
+    splits = _splits(table, split_column) if split_column else [None] * len(table.rows)
+    entries = [
+        Entry(name, root / name, names, split)
+        for name, names, split in zip(image_names(table, path_column), class_names, splits, strict=True)
+    ]
+    listing = label_entries(entries, hierarchy, level_names)
+    _drop_repeats(listing)
     return listing
 
 
-def drop_repeats(listing: Listing) -> None:
+def image_names(table: Table, column: str) -> list[str]:
+    """A column of paths, with forward slashes even if it was written on Windows."""
+    names = table.column(column)
+    if "" in names:
+        raise UsageError(f"{table.path}, line {table.rows[names.index('')].line}: {column!r} is empty")
+    return [name.replace("\\", "/") for name in names]
+
+
+def _drop_repeats(listing: Listing) -> None:
     """Keep one of the rows that agree about an image, and none of those that do not."""
     first: dict[Path | int, Sample] = {}
     disputed = {}
@@ -62,43 +77,39 @@ def drop_repeats(listing: Listing) -> None:
     listing.problems += disputed.values()
 
 
-def _path_column(path: Path, table: Table) -> int:
-    if any(map(is_image_name, table.header)):
-        raise UsageError(
-            f"{path} has no header: add a first row that names the columns, such as path,family,genus"
-        )
+def _path_column(table: Table) -> str:
     with_images = [
         name
-        for column, name in enumerate(table.header)
-        if 2 * sum(is_image_name(row.cells[column]) for row in table.rows) > len(table.rows)
+        for index, name in enumerate(table.header)
+        if 2 * sum(is_image_name(row.cells[index]) for row in table.rows) > len(table.rows)
     ]
+    if any(map(is_image_name, with_images)):
+        raise UsageError(
+            f"{table.path} has no header. The first row must name every column: path,family,genus"
+        )
     named = [name for name in _PATH_COLUMNS if name in (with_images or table.header)]
     if not named and len(with_images) != 1:
         raise UsageError(
-            f"{path}: cannot tell which column holds the image paths ({', '.join(table.header)}); name it 'path'. "
-            "If this is a hierarchy file, give the image folder as the data and this file as --hierarchy"
+            f"{table.path}: cannot tell which column ({', '.join(table.header)}) holds the image paths; "
+            "name it 'path'. If this is a hierarchy file, give the image folder as the data and this file "
+            "as --hierarchy"
         )
-    return table.header.index((named or with_images)[0])
+    return (named or with_images)[0]
 
 
-def _names_for(
-    hierarchy: Hierarchy, path: Path, table: Table, levels: Sequence[str] | None
-) -> tuple[list[tuple[str, ...]], tuple[str, ...]]:
-    """Each row's class names; and the level names, if the columns say which level each name is on."""
-    if matching := [name for name in hierarchy.level_names if name in table.header]:
-        cells = (
-            dict(zip(matching, row.cells, strict=True)) for row in select_levels(path, table, matching).rows
-        )
-        return [
-            tuple(row.get(name, "") for name in hierarchy.level_names) for row in cells
-        ], hierarchy.level_names
-    columns = [name for name in _LABEL_COLUMNS if name in table.header][:1] or levels
-    return [row.cells for row in select_levels(path, table, columns).rows], ()
+def _refuse_columns_of_ids(labels: Table) -> None:
+    for name in labels.header:
+        if len(set(labels.column(name))) == len(labels.rows) >= _ROWS_TO_EXPECT_A_REPEAT:
+            raise UsageError(
+                f"{labels.path}: no two images share a {name!r}, so it is no level. {CHOOSE_LEVELS}"
+            )
 
 
-def _split(path: Path, row: Row, column: int) -> str:
-    if (split := SPLIT_NAMES.get(row.cells[column].lower())) is None:
-        raise UsageError(
-            f"{path}, line {row.line}: the split must be train, val or test, not {row.cells[column]!r}"
-        )
-    return split
+def _splits(table: Table, column: str) -> list[str | None]:
+    cells = table.column(column)
+    for row, cell in zip(table.rows, cells, strict=True):
+        if cell.lower() not in SPLIT_NAMES:
+            raise UsageError(
+                f"{table.path}, line {row.line}: {column!r} must be train, val or test, not {cell!r}"
+            )
+    return [SPLIT_NAMES[cell.lower()] for cell in cells]

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from hcapsnet.data.labels import default_level_names
 from hcapsnet.data.listing import Entry, Listing, label_entries
+from hcapsnet.data.manifest import image_names
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.tables import read_table, select_levels
+from hcapsnet.tables import read_table
 
 _VAL_FRACTION = 0.12
 _EXPECTED = (
@@ -27,14 +28,10 @@ def list_marine_tree(data_dir: str | None, depth: int, hierarchy: Hierarchy | No
 
     entries = []
     for split in ("train", "test"):
-        path = _label_file(root, split)
-        table = read_table(path)
-        if "fname" not in table.header:
-            raise UsageError(f"{path} has no column 'fname'; its columns are {', '.join(table.header)}")
-        labels = select_levels(path, table, [f"label_level_{level}" for level in range(depth)])
-        for row, names in zip(table.rows, labels.rows, strict=True):
-            name = row.cells[table.header.index("fname")]
-            entries.append(Entry(name, root / "marine_images" / name, names.cells, split))
+        table = read_table(_label_file(root, split))
+        labels = table.class_names([f"label_level_{level}" for level in range(depth)])
+        for name, row in zip(image_names(table, "fname"), labels.rows, strict=True):
+            entries.append(Entry(name, root / "marine_images" / name, row.cells, split))
     listing = label_entries(entries, hierarchy, default_level_names(depth))
     listing.val_fraction = _VAL_FRACTION
     return listing

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from hcapsnet.data import find_images, load_images
+from hcapsnet.data.images import choose_shape
+from hcapsnet.errors import UsageError
+
+
+def palette(**info):
+    image = Image.new("P", (5, 7), 1)
+    image.putpalette([0, 0, 0, 200, 100, 50])
+    image.info.update(info)
+    return image
+
+
+MODES = {
+    "rgb.webp": (Image.new("RGB", (300, 20), (200, 100, 50)), (200, 100, 50)),
+    "large.JPEG": (Image.new("RGB", (900, 700), (200, 100, 50)), (200, 100, 50)),
+    "grey.bmp": (Image.new("L", (1, 1), 77), (77, 77, 77)),
+    "bilevel.png": (Image.new("1", (9, 9), 1), (255, 255, 255)),
+    "palette.gif": (palette(), (200, 100, 50)),
+    "transparent-palette.png": (palette(transparency=1), (255, 255, 255)),
+    "alpha.png": (Image.new("RGBA", (9, 9), (200, 0, 0, 128)), (227, 127, 127)),
+    "grey-alpha.png": (Image.new("LA", (9, 9), (30, 0)), (255, 255, 255)),
+    "cmyk.jpg": (Image.new("CMYK", (9, 9), (0, 255, 255, 0)), (255, 0, 0)),
+    "16-bit.png": (Image.fromarray(np.full((9, 9), 100 * 257, np.uint16)), (100, 100, 100)),
+    "16-bit.TIF": (Image.fromarray(np.full((9, 9), 100 * 257, ">u2")), (100, 100, 100)),
+    "float.tiff": (Image.new("F", (9, 9), 0.2), (51, 51, 51)),
+}
+
+
+@pytest.mark.parametrize("name", MODES)
+def test_every_mode_keeps_its_colour(tmp_path, name):
+    image, colour = MODES[name]
+    image.save(tmp_path / name)
+    images, failures = load_images(find_images([tmp_path]), (3, 4, 6))
+    assert (failures, images.shape) == ({}, (1, 3, 4, 6))
+    lossy = name.lower().endswith((".jpg", ".jpeg", ".webp"))
+    assert np.abs(images[0].permute(1, 2, 0).numpy() - np.array(colour)).max() <= (3 if lossy else 0)
+
+
+@pytest.mark.parametrize("name", ["photo.jpg", "photo.png", "photo.tif"])
+def test_exif_rotation_is_applied(tmp_path, name):
+    image = Image.new("L", (64, 32))
+    image.paste(255, (0, 0, 32, 32))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # a quarter turn clockwise brings the left half to the top
+    image.save(tmp_path / name, exif=exif)
+    pixels = load_images([tmp_path / name], (1, 8, 8))[0][0, 0]
+    assert pixels[:3].min() > 250 and pixels[5:].max() < 5
+
+
+def test_unreadable_files_are_reported_and_the_rest_kept_in_order(tmp_path, pictures, write):
+    pictures("1.png", "2.png")
+    Image.effect_noise((64, 64), 50).save(tmp_path / "cut.jpg")
+    write((tmp_path / "cut.jpg").read_bytes()[:900], "cut.jpg")
+    write("not a picture", "text.jpg")
+    paths = [tmp_path / name for name in ("2.png", "cut.jpg", "text.jpg", "absent.jpg", "1.png")]
+    images, failures = load_images(paths, (3, 8, 8))
+    assert images[:, 0, 0, 0].tolist() == [2, 1]
+    assert list(failures) == paths[1:4]
+    for why, expected in zip(failures.values(), ["truncated", "not an image", "No such file"], strict=True):
+        assert expected in why
+
+
+def test_finding_images_passes_over_strays_and_loops(tmp_path, pictures, write):
+    pictures("a/2.PNG", "a/b/1.jpg", "a/.cache/3.png", "a/__MACOSX/4.png", "elsewhere/5.png")
+    for stray in ("a/Thumbs.db", "a/._2.PNG", "a/notes.txt", "empty/notes.txt"):
+        write("stray", stray)
+    (tmp_path / "a/b/loop").symlink_to(tmp_path / "a")
+    (tmp_path / "a/link").symlink_to(tmp_path / "elsewhere")
+    assert [path.name for path in find_images([tmp_path / "a"])] == ["2.PNG", "1.jpg", "5.png"]
+    with pytest.raises(UsageError, match="empty holds no images"):
+        find_images([tmp_path / "empty"])
+    with pytest.raises(UsageError, match="absent does not exist"):
+        find_images([tmp_path / "absent"])
+
+
+@pytest.mark.parametrize(
+    ("images", "side", "shape"),
+    [
+        ([("L", 20, 10), ("I;16", 20, 10)], None, (1, 10, 20)),
+        ([("L", 20, 10), ("RGB", 20, 10)], None, (3, 10, 20)),
+        ([("L", 20, 10), ("L", 10, 20)], None, (1, 64, 64)),
+        ([("RGB", 500, 500)], None, (3, 64, 64)),
+        ([("RGB", 20, 10)], 224, (3, 224, 224)),
+    ],
+)
+def test_the_shape_follows_the_images(tmp_path, images, side, shape):
+    for number, (mode, *size) in enumerate(images):
+        Image.new(mode, size).save(tmp_path / f"{number}.png")
+    assert choose_shape(find_images([tmp_path]), side) == shape
