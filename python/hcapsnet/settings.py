@@ -63,16 +63,20 @@ def check_names(given: Mapping[str, Any], known: list[str]) -> None:
 def _parse(name: str, value: Any, hint: Any) -> Any:
     candidates = [value]
     if isinstance(value, str):
-        try:
-            candidates.insert(0, json.loads(value.lower() if value in ("True", "False") else value))
-        except ValueError:
-            candidates.append([part.strip() for part in value.split(",")])
+        candidates = [_decode(value), value, [_decode(part.strip()) for part in value.split(",")]]
     for candidate in candidates:
         try:
             return _convert(candidate, hint)
         except TypeError:
             continue
     raise UsageError(f"{name} must be {_describe(hint)}, not {value!r}")
+
+
+def _decode(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
 
 
 def _convert(value: Any, hint: Any) -> Any:

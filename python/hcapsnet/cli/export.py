@@ -1,6 +1,8 @@
 import argparse
 from pathlib import Path
 
+from hcapsnet.errors import UsageError
+
 HELP = "Export a trained model to ONNX."
 
 
@@ -15,6 +17,8 @@ def run(arguments: argparse.Namespace) -> int:
     from hcapsnet.runs.folder import RunFolder
 
     path = arguments.out or RunFolder(arguments.run).path / "model.onnx"
+    if not path.parent.is_dir() and arguments.out:
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
     export_onnx(load(arguments.run, "cpu"), path)
     print(f"Wrote {path}")
     return 0

@@ -35,17 +35,20 @@ class Batches:
         self._targets = torch.cat([*levels, known], dim=1).to(processes.device)
         self._target_rows = rows
 
+    def plan(self, epoch: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The images [steps, B] and the draws [steps, B, columns] of an epoch, on the host."""
+        rng = np.random.default_rng([self.seed, epoch])
+        samples = self.steps * self.recipe.batch_size
+        order = torch.from_numpy(rng.permutation(len(self.split))[:samples])
+        draws = draw(self.recipe, samples, self.split.image_shape[1:], rng)
+        shares, rank = (self.steps, self.processes.count, -1), self.processes.rank
+        return order.unflatten(0, shares)[:, rank], draws.unflatten(0, shares)[:, rank]
+
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
         """Send the epoch's plan to the device. The iterator then copies nothing but streamed images."""
         recipe, processes = self.recipe, self.processes
-        rng = np.random.default_rng([self.seed, epoch])
-        samples = self.steps * recipe.batch_size
-        order = torch.from_numpy(rng.permutation(len(self.split))[:samples])
-        draws = draw(recipe, samples, self.split.image_shape[1:], rng)
-        order, target_rows, draws = (
-            table.unflatten(0, (self.steps, processes.count, -1))[first_step:, processes.rank]
-            for table in (order, self._target_rows[order], draws)
-        )
+        order, draws = (table[first_step:] for table in self.plan(epoch))
+        target_rows = self._target_rows[order]
         steps = range(epoch * self.steps + first_step, (epoch + 1) * self.steps)
         rates = torch.tensor([recipe.learning_rate_at(step, self.steps) for step in steps])
         target_rows, draws, rates = (table.to(processes.device) for table in (target_rows, draws, rates))

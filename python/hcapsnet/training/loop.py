@@ -85,7 +85,7 @@ class Trainer:
         try:
             with StopRequest() as stop:
                 while len(self.progress.history) < self.recipe.epochs:
-                    self._finish_epoch(self._train_epoch(stop))
+                    self._finish_epoch(self.train_epoch(stop))
                     last = len(self.progress.history) == self.recipe.epochs
                     self._poll(stop, save=last or self._checkpoint_is_due(0.0))
         finally:
@@ -100,7 +100,7 @@ class Trainer:
         scores = [torch.cat(level) for level in zip(*shares, strict=True)]
         return summarise(self.config.hierarchy, scores, split.labels)
 
-    def _train_epoch(self, stop: StopRequest) -> Totals:
+    def train_epoch(self, stop: StopRequest) -> Totals:
         progress, epoch, kind = self.progress, len(self.progress.history), self.processes.device.type
         self.model.train()
         self.model.start_epoch(epoch, self.recipe.epochs)

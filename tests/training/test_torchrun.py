@@ -1,0 +1,49 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from training_support import history, tiny_request, weights
+
+from hcapsnet.data import DataOptions
+from hcapsnet.runs.folder import RunFolder
+from hcapsnet.training import train
+
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_two_gpus)])
+def launched(request, corners, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [Path(__file__).with_name("distributed_training.py"), corners, folder, request.param]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert finished.returncode == 0, finished.stderr
+    return folder
+
+
+def test_two_processes_train_like_one(launched, corners, tmp_path):
+    settings = {"encoder": "", "branches": "", "mixup": 0}
+    alone = train(tiny_request(corners, tmp_path, settings, data_options=DataOptions(val_fraction=0.25)))
+    torch.testing.assert_close(weights(launched / "shared"), weights(alone), rtol=1e-3, atol=1e-4)
+    for found, expected in zip(history(launched / "shared"), history(alone), strict=True):
+        assert found.pop("loss") == pytest.approx(expected.pop("loss"), rel=1e-4)
+        assert found == expected
+    found, expected = (RunFolder(run).read_metrics() for run in (launched / "shared", alone))
+    assert (found["processes"], found["images"], found["decodings"]) == (2, 8, expected["decodings"])
+
+
+def test_the_processes_agree(launched):
+    first, second = (torch.load(launched / f"rank{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first["model"], second["model"], rtol=0, atol=0)
+    assert "already holds a run" in first["complaint"]
+    assert second["complaint"] == first["complaint"]
+
+
+def test_a_signal_to_one_process_stops_both_and_the_run_resumes(launched):
+    assert torch.load(launched / "rank0.pt")["stopped_early"]
+    tolerance = 0 if launched.name.startswith("cpu") else 1e-3
+    broken, unbroken = (weights(launched / name) for name in ("broken", "unbroken"))
+    torch.testing.assert_close(broken, unbroken, rtol=tolerance, atol=tolerance)
