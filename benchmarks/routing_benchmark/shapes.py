@@ -1,0 +1,132 @@
+"""The problems that are timed, and their random inputs."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hcapsnet_ext import reference
+
+SIZE_FIELDS = {"B": "batch", "I": "inputs", "D": "in_dim", "J": "outputs", "E": "out_dim", "R": "iterations"}
+OPTIONS = ("shared", "logits", "mask", "detach")
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    group: str
+    batch: int
+    inputs: int
+    in_dim: int
+    outputs: int
+    out_dim: int
+    iterations: int
+    options: tuple[str, ...] = ()  # Of OPTIONS. "shared" is one matrix for all inputs and outputs.
+
+    @property
+    def votes(self) -> int:
+        return self.batch * self.inputs * self.outputs * self.out_dim
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        matrices = (1, 1) if "shared" in self.options else (self.inputs, self.outputs)
+        return (*matrices, self.out_dim, self.in_dim)
+
+    def describe(self) -> str:
+        return ", ".join([*(str(getattr(self, field)) for field in SIZE_FIELDS.values()), *self.options])
+
+
+SWEEP_BASE = Shape("sweep-base", "sweeps", 32, 1152, 8, 10, 16, 2)
+SWEPT = "BIJR"
+SWEEP_FACTORS = (2, 5, 10)
+
+
+def sweep_name(letter: str, factor: int) -> str:
+    return SWEEP_BASE.name if factor == 1 else f"sweep-{letter}x{factor}"
+
+
+def _swept(letter: str, factor: int) -> Shape:
+    size: dict[str, Any] = {SIZE_FIELDS[letter]: factor * getattr(SWEEP_BASE, SIZE_FIELDS[letter])}
+    return replace(SWEEP_BASE, name=sweep_name(letter, factor), **size)
+
+
+SHAPES = (
+    Shape("fmnist-coarse", "plain", 32, 2304, 8, 2, 16, 2),
+    Shape("fmnist-fine", "plain", 32, 2304, 8, 10, 16, 2),
+    Shape("fmnist-fine-512", "plain", 512, 2304, 8, 10, 16, 2),
+    Shape("cifar100-fine", "plain", 32, 256, 8, 100, 16, 2),
+    Shape("marine-fine", "plain", 32, 1024, 8, 38, 16, 2),
+    Shape("sabour", "plain", 128, 1152, 8, 10, 16, 3),
+    Shape("wide", "plain", 128, 2048, 8, 100, 16, 3),
+    Shape("recommender", "options", 1024, 50, 64, 4, 64, 3, OPTIONS),
+    Shape("point-cloud", "options", 8, 1024, 16, 64, 64, 3, ("detach",)),
+    Shape("convolutional", "options", 16384, 72, 8, 8, 16, 3),
+    Shape("one-sample", "awkward", 1, 1152, 8, 10, 16, 3),
+    Shape("one-sample-wide", "awkward", 1, 256, 8, 100, 16, 2),
+    Shape("three-samples", "awkward", 3, 1152, 8, 10, 16, 3),
+    Shape("odd", "awkward", 33, 1001, 7, 11, 13, 3),
+    Shape("odd-long-capsules", "awkward", 17, 129, 33, 5, 63, 3),
+    Shape("one-output", "awkward", 32, 1152, 8, 1, 16, 3),
+    Shape("many-outputs", "awkward", 8, 32, 8, 2000, 8, 3),
+    Shape("few-inputs", "awkward", 4096, 3, 8, 4, 8, 3),
+    Shape("one-iteration", "awkward", 32, 1152, 8, 10, 16, 1),
+    Shape("tiny", "awkward", 2, 4, 4, 2, 4, 3),
+    SWEEP_BASE,
+    *(_swept(letter, factor) for letter in SWEPT for factor in SWEEP_FACTORS),
+)
+GROUPS = tuple(dict.fromkeys(shape.group for shape in SHAPES))
+GPU_ONLY = ("wide",)
+
+
+def select_shapes(names: list[str], on_gpu: bool) -> list[Shape]:
+    """Resolve groups, names, and own shapes such as "64,500,8,10,16,3" or "64,50,32,4,32,3,mask"."""
+    chosen = []
+    for name in names:
+        if name in GROUPS:
+            chosen += [s for s in SHAPES if s.group == name and (on_gpu or s.name not in GPU_ONLY)]
+        else:
+            chosen += [shape for shape in SHAPES if shape.name == name] or [_own_shape(name)]
+    return list(dict.fromkeys(chosen))
+
+
+def _own_shape(text: str) -> Shape:
+    if not re.fullmatch(rf"[1-9]\d*(,[1-9]\d*){{5}}(,({'|'.join(OPTIONS)}))*", text):
+        raise ValueError(
+            f"{text!r} is not a group, a shape's name, or six positive sizes B,I,D,J,E,R "
+            f"followed by any of {', '.join(OPTIONS)}"
+        )
+    parts = text.split(",")
+    batch, inputs, in_dim, outputs, out_dim, iterations = map(int, parts[:6])
+    # Outputs that share one matrix differ only by their initial logits.
+    options = tuple(
+        option for option in OPTIONS if option in parts or (option == "logits" and "shared" in parts)
+    )
+    return Shape(text, "own", batch, inputs, in_dim, outputs, out_dim, iterations, options)
+
+
+class Inputs(NamedTuple):
+    u: Tensor
+    weight: Tensor
+    logits: Tensor | None
+    mask: Tensor | None
+    grad_v: Tensor
+
+
+def make_inputs(shape: Shape, device: torch.device, dtype: torch.dtype) -> Inputs:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*size: int) -> Tensor:
+        return torch.randn(size, device=device, generator=generator)
+
+    lengths = torch.randint(1, shape.inputs + 1, (shape.batch, 1), device=device, generator=generator)
+    return Inputs(
+        u=reference.squash(normal(shape.batch, shape.inputs, shape.in_dim)).to(dtype),
+        weight=normal(*shape.weight_shape).mul_(0.1).to(dtype),
+        logits=normal(shape.batch, shape.inputs, shape.outputs).to(dtype)
+        if "logits" in shape.options
+        else None,
+        mask=torch.arange(shape.inputs, device=device) < lengths if "mask" in shape.options else None,
+        grad_v=normal(shape.batch, shape.outputs, shape.out_dim).to(dtype),
+    )
