@@ -129,6 +129,10 @@ class Hierarchy:
         """Every path as the names that `from_rows` takes."""
         return [tuple(self._names[level][i] for level, i in enumerate(_trimmed(path))) for path in self.paths]
 
+    def names_of(self, row: Sequence[int]) -> list[str]:
+        """The class names for a row of indices, less its missing levels."""
+        return [names[index] for names, index in zip(self.classes, row, strict=True) if index != MISSING]
+
     def find(self, level: int, name: str) -> list[int]:
         """The classes of a level that go by this name: none, one, or several under different parents."""
         return list(self._by_name.get((level, clean_name(name)), ()))

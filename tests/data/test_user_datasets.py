@@ -69,14 +69,14 @@ def test_limits_are_exact_and_even(nested, labelled):
 
 
 def test_given_splits_are_kept(pictures, write):
-    root = pictures("Train/a/1.png", "Train/b/2.png", "valid/a/3.png", "test/b/4.png", "0.png")
+    root = pictures("Train/a/1.png", "Train/b/2.png", "valid/a/3.png", "test/b/4.png", "0.png", "new/c/5.png")
     manifest = write(
         "file,kind,split\nTrain/a/1.png,a,train\nTrain/b/2.png,b,Train\nvalid/a/3.png,a,val\ntest/b/4.png,b,TEST\n"
     )
     for dataset in (load_dataset(root), load_dataset(manifest)):
         assert dataset.train.names == ["Train/a/1.png", "Train/b/2.png"]
         assert (dataset.val.names, dataset.test.names) == (["valid/a/3.png"], ["test/b/4.png"])
-    assert "outside the class folders, ignored: 1" in load_dataset(root).note
+    assert "outside the class folders, ignored: 2" in load_dataset(root).note
 
 
 def test_val_stands_in_for_a_missing_test_split(pictures):
@@ -195,8 +195,8 @@ def test_levels_and_data_dir_of_a_manifest(pictures, write, all_labels):
 
 
 def test_unusable_data_is_refused_with_its_cause(tmp_path, pictures):
-    pictures("loose/1.png", "mixed/train/a/1.png", "mixed/test/a/2.png", "mixed/extra/3.png")
-    causes = {"loose": "not in class folders", "mixed": "holds extra beside", "absent": "is not a folder"}
+    pictures("loose/1.png")
+    causes = {"loose": "not in class folders", "absent": "is not a folder"}
     for name, cause in causes.items():
         with pytest.raises(UsageError, match=cause):
             load_dataset(tmp_path / name)
@@ -249,6 +249,30 @@ def test_evaluating_matches_labels_by_name(nested, pictures, labelled):
     split, skipped = load_test_split(other, DataOptions(skip_bad=True), hierarchy, shape, trained_on=False)
     assert labelled(hierarchy, split) == {"1.png": "plant/tree/oak", "2.png": "animal/pet/dog"}
     assert (split.images([0]).shape[1:], len(skipped)) == (shape, 1)
+
+
+def test_evaluating_reads_the_runs_own_folders_as_training_did(pictures):
+    names = ["other/1.png", "ape/2.png", "ape/ape/3.png", "ape/other/4.png"]
+    root = pictures(*(f"{split}/{name}" for split in ("train", "test") for name in names))
+    trained = load_dataset(root)
+    split, _ = load_test_split(root, DataOptions(), trained.hierarchy, trained.image_shape, trained_on=True)
+    assert split.labels.tolist() == trained.test.labels.tolist() == [[0, -1], [0, 0], [0, 1], [1, -1]]
+
+
+@pytest.mark.parametrize("header", ["coarse,species", "coarse,label", "kingdom,species", "coarse,fine"])
+def test_a_manifests_columns_need_not_be_named_like_the_levels(pictures, write, all_labels, header):
+    pictures("1.png", "2.png", "3.png")
+    manifest = write(f"path,{header}\n1.png,animal,cat\n2.png,animal,cat\n3.png,plant,\n", "photos.csv")
+    dataset = load_dataset(manifest, DataOptions(hierarchy=write(TAXONOMY)))
+    assert all_labels(dataset) == {"1.png": "animal/pet/cat", "2.png": "animal/pet/cat", "3.png": "plant"}
+
+
+def test_nested_folders_take_level_names_and_shared_classes(pictures):
+    root = pictures("a/x/1.png", "a/x/2.png", "b/x/3.png")
+    hierarchy = load_dataset(root, DataOptions(levels="Genus,species", repeated_names="shared")).hierarchy
+    assert (hierarchy.level_names, hierarchy.paths) == (("genus", "species"), ((0, 0), (1, 0)))
+    with pytest.raises(UsageError, match="--levels needs 2 different names"):
+        load_dataset(root, DataOptions(levels="genus"))
 
 
 def test_options_survive_json_and_are_checked(tmp_path):

@@ -15,6 +15,7 @@ from hcapsnet.data.folders import list_folder
 from hcapsnet.data.idx import IDX_FILES, Arrays, read_idx_folder
 from hcapsnet.data.images import walk_images
 from hcapsnet.data.listing import Entry, Listing, label_entries
+from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import Hierarchy
 
@@ -65,7 +66,7 @@ def _list_copies(name: str, kind: str, folder: Path, hierarchy: Hierarchy) -> Li
             f"--data-dir {folder} {fault}. Expected {_expected_files(kind)}, or images in train/CLASS/ and "
             "test/CLASS/. Leave --data-dir out to download the dataset"
         )
-    listing = list_folder(folder, hierarchy)
+    listing = list_folder(folder, hierarchy, DataOptions())
     lossy = any(sample.name.lower().endswith((".jpg", ".jpeg")) for sample in listing.samples)
     listing.notes.insert(
         0, f"Read from {'JPEG copies' if lossy else 'image files'}, not the dataset's original files."

@@ -58,9 +58,7 @@ def load_dataset(data: str | os.PathLike[str], options: DataOptions | None = Non
         given = Hierarchy.from_csv(
             options.hierarchy, repeated_names=options.repeated_names, levels=options.levels
         )
-        hierarchy = sorted_hierarchy(
-            given.level_names, given.name_rows(), options.repeated_names or "distinct"
-        )
+        hierarchy = sorted_hierarchy(given.level_names, given.name_rows(), options.repeated_names)
     source, listing = _list(data, options, hierarchy)
     parts = _divide(source, listing, options)
     shape = _image_shape(listing, parts, options.image_size)
@@ -114,11 +112,9 @@ def _list(
         return data, list_built_in(data, options.data_dir, hierarchy)
     path = Path(os.path.abspath(os.path.expanduser(data)))
     if path.is_dir():
-        return str(path), list_folder(path, hierarchy)
+        return str(path), list_folder(path, hierarchy, options)
     if path.is_file():
-        return str(path), list_manifest(
-            path, Path(options.data_dir or path.parent), hierarchy, options.levels
-        )
+        return str(path), list_manifest(path, hierarchy, options)
     close = difflib.get_close_matches(str(data).lower(), BUILT_IN, n=1)
     raise UsageError(
         f"{data} is not a folder, a CSV manifest or a built-in dataset "
@@ -191,7 +187,7 @@ def _load(listing: Listing, parts: Parts, shape: ImageShape, options: DataOption
             if listing.pixels is None:
                 samples, pixels = _decode(samples, shape, keep, listing.problems, progress)
             else:
-                pixels = _refit(listing.pixels[[sample.source for sample in samples]], shape)
+                pixels = _refit(listing.pixels[np.array([sample.source for sample in samples], int)], shape)
             labels = torch.tensor([sample.label for sample in samples], dtype=torch.int64)
             source = _files(samples) if pixels is None else torch.from_numpy(pixels)
             splits[split] = Split([sample.name for sample in samples], labels, shape, source)
@@ -255,7 +251,8 @@ def _class_warnings(hierarchy: Hierarchy, train: Split) -> list[str]:
 def _refuse_problems(listing: Listing, options: DataOptions) -> None:
     if listing.problems and not options.skip_bad:
         raise UsageError(
-            f"some images cannot be used. Mend them, or pass --skip-bad to leave them out{_as_lines(listing.problems)}"
+            "some images cannot be used. Mend them, or pass --skip-bad to leave them out"
+            + _as_lines(listing.problems)
         )
 
 

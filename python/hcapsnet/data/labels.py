@@ -16,21 +16,26 @@ def default_level_names(depth: int) -> tuple[str, ...]:
 
 
 def sorted_hierarchy(
-    level_names: Sequence[str], rows: Iterable[Sequence[str]], repeated_names: str = "distinct"
+    level_names: Sequence[str], rows: Iterable[Sequence[str]], repeated_names: str | None
 ) -> Hierarchy:
     """Classes in order of their paths' names, so that every layout of a dataset numbers them alike."""
-    return Hierarchy.from_rows(level_names, sorted(map(tuple, rows)), repeated_names=repeated_names)
+    return Hierarchy.from_rows(
+        level_names, sorted(map(tuple, rows)), repeated_names=repeated_names or "distinct"
+    )
 
 
-def label_for(hierarchy: Hierarchy, names: Sequence[str], *, by_position: bool) -> tuple[int, ...]:
+def label_for(
+    hierarchy: Hierarchy, names: Sequence[str], *, by_position: bool, nested: bool
+) -> tuple[int, ...]:
     """The row of labels for the class that `names` end in; the names before it must be its ancestors.
 
-    With `by_position`, names[level] is on that level, and may be empty. Otherwise levels may be skipped.
+    With `by_position`, names[level] is on that level, and may be empty. Otherwise levels may be skipped,
+    though in `nested` data, whose paths start at the top, the reading by position comes first.
     """
     given = [(level, name) for level, name in enumerate(names) if name]
     if not given:
         raise UsageError("no label")
-    found = _on_their_levels(hierarchy, given) if by_position or len(given) > 1 else []
+    found = _on_their_levels(hierarchy, given) if by_position or nested else []
     if not found and not by_position:
         words = [name for _, name in given]
         # A class whose name holds a slash can only be stored as one folder inside another.

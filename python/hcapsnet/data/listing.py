@@ -50,22 +50,23 @@ class Listing:
     val_fraction: float = 0.0  # the dataset's customary hold-out
 
 
-def label_entries(
-    entries: Sequence[Entry], hierarchy: Hierarchy | None, level_names: Sequence[str] | None = None
-) -> Listing:
-    """Look the entries up in `hierarchy`, or in the one that their own class names spell out.
+def spell_out_hierarchy(
+    entries: Sequence[Entry], level_names: Sequence[str], repeated_names: str | None = None
+) -> Hierarchy:
+    """The hierarchy whose paths are the entries' own class names."""
+    rows = [names for names in {entry.class_names for entry in entries} if _is_path(names)]
+    return sorted_hierarchy(level_names, rows, repeated_names)
 
-    `level_names` says that each name sits at its own level's place. Otherwise a name may be on any level.
-    """
-    if hierarchy is None:
-        assert level_names is not None
-        rows = {entry.class_names for entry in entries}
-        hierarchy = sorted_hierarchy(level_names, filter(_is_path, rows))
+
+def label_entries(entries: Sequence[Entry], hierarchy: Hierarchy, *, by_position: bool = False) -> Listing:
+    """Look each entry's class up. `by_position` says that each name sits at its own level's place."""
+    rows = {entry.class_names for entry in entries}
+    nested = any(len(names) > 1 and hierarchy.find(0, names[0]) for names in rows)
     labels: dict[tuple[str, ...], tuple[int, ...]] = {}
     refusals: dict[tuple[str, ...], str] = {}
-    for names in {entry.class_names for entry in entries}:
+    for names in rows:
         try:
-            labels[names] = label_for(hierarchy, names, by_position=level_names is not None)
+            labels[names] = label_for(hierarchy, names, by_position=by_position, nested=nested)
         except UsageError as error:
             refusals[names] = str(error)
 

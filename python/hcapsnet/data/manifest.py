@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hcapsnet.data.images import is_image_name
-from hcapsnet.data.listing import SPLIT_NAMES, Entry, Listing, Sample, label_entries
+from hcapsnet.data.listing import SPLIT_NAMES, Entry, Listing, Sample, label_entries, spell_out_hierarchy
+from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.level_columns import CHOOSE_LEVELS, likely_levels, refuse_finest_first
-from hcapsnet.tables import Table, read_table
+from hcapsnet.tables import Row, Table, read_table
 
 _PATH_COLUMNS = ("path", "file", "filename", "filepath", "fname", "image", "image_path")
 _SPLIT_COLUMNS = ("split", "set", "subset")
@@ -18,40 +19,27 @@ _LABEL_COLUMNS = ("label", "class")
 _ROWS_TO_EXPECT_A_REPEAT = 20
 
 
-def list_manifest(
-    path: Path, root: Path, hierarchy: Hierarchy | None, levels: Sequence[str] | None
-) -> Listing:
-    """Read a manifest whose relative paths start at `root`."""
+def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions) -> Listing:
+    """Label each image by its row."""
     table = read_table(path)
     path_column = _path_column(table)
     split_column = next((name for name in _SPLIT_COLUMNS if name in table.header), None)
     others = [name for name in table.header if name not in (path_column, split_column)]
     if not others:
         raise UsageError(f"{path} has no column of labels beside {path_column!r}")
-
-    level_names: Sequence[str] | None = None
     if hierarchy is None:
-        labels = table.class_names(levels or likely_levels(others))
-        if not any(labels.column(labels.header[0])):
-            raise UsageError(f"{path}: the top level, {labels.header[0]!r}, is empty. {CHOOSE_LEVELS}")
-        if not levels:
-            _refuse_columns_of_ids(labels)
-            refuse_finest_first(labels)
-        class_names, level_names = [row.cells for row in labels.rows], labels.header
-    elif matching := [name for name in hierarchy.level_names if name in others]:
-        level_names = hierarchy.level_names
-        by_level = (dict(zip(matching, row.cells, strict=True)) for row in table.class_names(matching).rows)
-        class_names = [tuple(row.get(name, "") for name in level_names) for row in by_level]
+        labels, by_position = _own_levels(table, others, options.levels), True
     else:
-        columns = [name for name in _LABEL_COLUMNS if name in others][:1] or likely_levels(others)
-        class_names = [row.cells for row in table.class_names(columns).rows]
+        labels, by_position = _labels_for(hierarchy, table, others)
 
+    root = Path(options.data_dir or path.parent)
     splits = _splits(table, split_column) if split_column else [None] * len(table.rows)
     entries = [
-        Entry(name, root / name, names, split)
-        for name, names, split in zip(image_names(table, path_column), class_names, splits, strict=True)
+        Entry(name, root / name, row.cells, split)
+        for name, row, split in zip(image_names(table, path_column), labels.rows, splits, strict=True)
     ]
-    listing = label_entries(entries, hierarchy, level_names)
+    hierarchy = hierarchy or spell_out_hierarchy(entries, labels.header, options.repeated_names)
+    listing = label_entries(entries, hierarchy, by_position=by_position)
     _drop_repeats(listing)
     return listing
 
@@ -97,12 +85,33 @@ def _path_column(table: Table) -> str:
     return (named or with_images)[0]
 
 
-def _refuse_columns_of_ids(labels: Table) -> None:
-    for name in labels.header:
-        if len(set(labels.column(name))) == len(labels.rows) >= _ROWS_TO_EXPECT_A_REPEAT:
-            raise UsageError(
-                f"{labels.path}: no two images share a {name!r}, so it is no level. {CHOOSE_LEVELS}"
-            )
+def _own_levels(table: Table, columns: list[str], levels: Sequence[str] | None) -> Table:
+    """The columns that spell out the hierarchy. Unless the user named them, they have to look the part."""
+    labels = table.class_names(levels or likely_levels(columns))
+    if not any(labels.column(labels.header[0])):
+        raise UsageError(f"{table.path}: the top level, {labels.header[0]!r}, is empty. {CHOOSE_LEVELS}")
+    if not levels:
+        for name in labels.header:
+            if len(set(labels.column(name))) == len(labels.rows) >= _ROWS_TO_EXPECT_A_REPEAT:
+                raise UsageError(
+                    f"{table.path}: no two images share a {name!r}, so it is no level. {CHOOSE_LEVELS}"
+                )
+        refuse_finest_first(labels)
+    return labels
+
+
+def _labels_for(hierarchy: Hierarchy, table: Table, columns: list[str]) -> tuple[Table, bool]:
+    """The columns that name classes of a given hierarchy, and whether each is in its level's place."""
+    levels, likely = hierarchy.level_names, likely_levels(columns)
+    matching = [name for name in levels if name in columns]
+    if levels[-1] not in matching and not set(likely) <= set(matching):
+        label = [name for name in _LABEL_COLUMNS if name in columns and name not in levels][:1]
+        return table.class_names(matching + label if label else likely), False
+    rows = [
+        Row(line, tuple(cells[matching.index(name)] if name in matching else "" for name in levels))
+        for line, cells in table.class_names(matching).rows
+    ]
+    return Table(table.path, levels, rows), True
 
 
 def _splits(table: Table, column: str) -> list[str | None]:

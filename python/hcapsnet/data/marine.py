@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from hcapsnet.data.labels import default_level_names
-from hcapsnet.data.listing import Entry, Listing, label_entries
+from hcapsnet.data.listing import Entry, Listing, label_entries, spell_out_hierarchy
 from hcapsnet.data.manifest import image_names
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import Hierarchy
@@ -32,7 +32,8 @@ def list_marine_tree(data_dir: str | None, depth: int, hierarchy: Hierarchy | No
         labels = table.class_names([f"label_level_{level}" for level in range(depth)])
         for name, row in zip(image_names(table, "fname"), labels.rows, strict=True):
             entries.append(Entry(name, root / "marine_images" / name, row.cells, split))
-    listing = label_entries(entries, hierarchy, default_level_names(depth))
+    hierarchy = hierarchy or spell_out_hierarchy(entries, default_level_names(depth))
+    listing = label_entries(entries, hierarchy, by_position=True)
     listing.val_fraction = _VAL_FRACTION
     return listing
 
