@@ -1,27 +1,18 @@
-"""The public functions: check the arguments, then run the path that `routing_path` names."""
+"""The public functions: check the arguments, then run the kernels or the reference."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hcapsnet_ext import reference
-from hcapsnet_ext.validation import (
-    BACKENDS,
-    check_choice,
-    check_options,
-    check_routing,
-    check_squash,
-    check_votes,
-)
-
-
-def routing_path(device: torch.device | str, backend: str = "auto") -> str:
-    """Name what routing runs on a device: "cuda", "cpu" or "reference"."""
-    check_choice("backend", backend, BACKENDS)
-    if backend == "native":
-        raise RuntimeError(f'backend="native": no kernels are built for {device}')
-    return "reference"
+from hcapsnet_ext.native import routing as native_routing
+from hcapsnet_ext.native import squash as native_squash
+from hcapsnet_ext.native.calls import Routing
+from hcapsnet_ext.paths import runs_natively, size_obstacle
+from hcapsnet_ext.precision import result_dtype
+from hcapsnet_ext.validation import Sizes, check_options, check_routing, check_squash, check_votes
 
 
 def dynamic_routing(
@@ -60,37 +51,13 @@ def dynamic_routing(
         return_coupling: return (v, c), with the last iteration's couplings c [..., I, J].
         backend: "auto", "native" (raise rather than fall back) or "reference" (plain PyTorch).
     """
-    check_routing(u, weight, bias, logits, input_mask, output_mask)
-    check_options(
-        iterations,
-        mask_after_softmax,
-        softmax_over,
-        detach,
-        leaky,
-        activation,
-        squash_k,
-        eps,
-        return_coupling,
-        backend,
-    )
-    routing_path(u.device, backend)
-    return reference.dynamic_routing(
-        u,
-        weight,
-        iterations,
-        bias=bias,
-        logits=logits,
-        input_mask=input_mask,
-        mask_after_softmax=mask_after_softmax,
-        output_mask=output_mask,
-        softmax_over=softmax_over,
-        detach=detach,
-        leaky=leaky,
-        activation=activation,
-        squash_k=squash_k,
-        eps=eps,
-        return_coupling=return_coupling,
-    )
+    sizes = check_routing(u, weight, bias, logits, input_mask, output_mask)
+    call = Routing(
+        u, weight, bias, logits, input_mask, output_mask,
+        iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps, return_coupling,
+        result_dtype(u),
+    )  # fmt: skip
+    return _route(call, sizes, backend)
 
 
 def route_votes(
@@ -112,36 +79,13 @@ def route_votes(
     backend: str = "auto",
 ) -> Any:
     """Route precomputed votes [..., I, J, E] to v [..., J, E], with the options of `dynamic_routing`."""
-    check_votes(votes, bias, logits, input_mask, output_mask)
-    check_options(
-        iterations,
-        mask_after_softmax,
-        softmax_over,
-        detach,
-        leaky,
-        activation,
-        squash_k,
-        eps,
-        return_coupling,
-        backend,
-    )
-    routing_path(votes.device, backend)
-    return reference.route_votes(
-        votes,
-        iterations,
-        bias=bias,
-        logits=logits,
-        input_mask=input_mask,
-        mask_after_softmax=mask_after_softmax,
-        output_mask=output_mask,
-        softmax_over=softmax_over,
-        detach=detach,
-        leaky=leaky,
-        activation=activation,
-        squash_k=squash_k,
-        eps=eps,
-        return_coupling=return_coupling,
-    )
+    sizes = check_votes(votes, bias, logits, input_mask, output_mask)
+    call = Routing(
+        votes, None, bias, logits, input_mask, output_mask,
+        iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps, return_coupling,
+        result_dtype(votes),
+    )  # fmt: skip
+    return _route(call, sizes, backend)
 
 
 def squash(
@@ -159,5 +103,51 @@ def squash(
     gives (1 - exp(-n)) · s / n.
     """
     check_squash(s, dim, activation, squash_k, eps, backend)
-    routing_path(s.device, backend)
-    return reference.squash(s, dim, activation=activation, squash_k=squash_k, eps=eps)
+    if not runs_natively(s, backend):
+        return reference.squash(s, dim, activation=activation, squash_k=squash_k, eps=eps)
+    if dim in (-1, s.dim() - 1):
+        return native_squash.squash(s, activation, float(squash_k), float(eps))
+    return native_squash.squash(s.movedim(dim, -1), activation, float(squash_k), float(eps)).movedim(-1, dim)
+
+
+def _route(call: Routing, sizes: Sizes, backend: str) -> Any:
+    check_options(
+        call.iterations,
+        call.mask_after_softmax,
+        call.softmax_over,
+        call.detach,
+        call.leaky,
+        call.activation,
+        call.squash_k,
+        call.eps,
+        call.return_coupling,
+        backend,
+    )
+    batch, inputs, in_dim, outputs, out_dim = sizes
+    if not runs_natively(call.u, backend, size_obstacle(inputs, outputs, in_dim, out_dim)):
+        return native_routing.run_reference(call)
+
+    def flattened(tensor: Tensor | None, *shape: int) -> Tensor | None:
+        if tensor is None or (len(batch) == 1 and tensor.shape == (*batch, *shape)):
+            return tensor
+        return tensor.expand(*batch, *shape).reshape(math.prod(batch), *shape)
+
+    u, weight, bias, logits = call[:4]
+    if weight is not None and weight.shape[0] != 1 and weight.shape[1] != outputs:
+        weight = weight.expand(-1, outputs, -1, -1)
+    keep_state = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (u, weight, bias, logits)
+    )
+    v, coupling, _ = native_routing.route(
+        u if len(batch) == 1 else flattened(u, *u.shape[len(batch) :]),
+        weight,
+        bias,
+        flattened(logits, inputs, outputs),
+        flattened(call.input_mask, inputs),
+        flattened(call.output_mask, outputs),
+        *call[6:],
+        keep_state,
+    )
+    if len(batch) != 1:
+        v = v.reshape(*batch, outputs, out_dim)
+    return (v, coupling.reshape(*batch, inputs, outputs)) if call.return_coupling else v

@@ -1,0 +1,224 @@
+// The schedule's steps for given votes, or for weights shared by all inputs. A thread takes one sample
+// through every iteration while it is in cache. Shared weights stay outside the sum over inputs:
+//   s = W (sum over i of c u)     and     logit = u . (W' probe)
+#pragma once
+
+#include "common/schedule.h"
+#include "cpu/activate.h"
+#include "cpu/direct_buffers.h"
+#include "cpu/direct_products.h"
+#include "cpu/softmax.h"
+#include "cpu/tasks.h"
+
+namespace hcaps::cpu::HCAPS_ISA {
+
+template <class T>
+class DirectSteps {
+ public:
+  static void run(const Problem& problem, int threads, const Allocator& allocate) {
+    const double sample_work = double(problem.inputs + problem.out_dim) * problem.outputs * problem.in_dim;
+    threads = threads_for(problem.batch * sample_work, threads);
+    const DirectBuffers<T> buffers(problem, threads, allocate);
+    const Index step = larger(1, problem.batch / (16 * threads));
+    const char* name = problem.is_backward() ? "direct backward" : "direct forward";
+    parallel_for(name, threads, ceil_div(problem.batch, step), [&](Index task, int thread) {
+      for (Index sample = task * step; sample < smaller(problem.batch, (task + 1) * step); sample++) {
+        DirectSteps steps(buffers, sample, thread);
+        problem.is_backward() ? run_backward(problem, steps) : run_forward(problem, steps);
+      }
+    });
+  }
+
+  void sweep(int r) const {
+    if (problem_.is_uniform(r)) return transform(nullptr);
+    T *probabilities = history_.probabilities(r) + plane_, *couplings = history_.couplings(r) + plane_;
+    r > 0 ? agree(probabilities, history_.total(r)) : fill(probabilities, buffers_.plane_at(1, 0));
+    each_softmax([&](Index offset, SoftmaxAxis axis) {
+      softmax<T>(probabilities + offset, scratch_.prior + offset, axis, problem_.leaky);
+    });
+    if (problem_.masks_late()) {
+      convert(couplings, probabilities, buffers_.plane_at(1, 0));
+      for (Index i = 0; i < problem_.inputs; i++) {
+        if (problem_.has_input(sample_, i)) continue;
+        for (Index j = 0; j < problem_.outputs; j++) couplings[j * buffers_.inputs + i] = 0;
+      }
+    }
+    transform(couplings);
+  }
+
+  void sweep_backward(int r) const {
+    T* gradient = history_.grad_logits(r) + plane_;
+    agree(gradient, history_.grad_sums(r));
+    if (problem_.grad_coupling && r == problem_.last()) {
+      each_pair([&](Index ours, Index theirs) { gradient[ours] += load<T>(problem_.grad_coupling, theirs); });
+    }
+    each_softmax([&](Index offset, SoftmaxAxis axis) {
+      softmax_backward(gradient + offset, history_.couplings(r) + plane_ + offset,
+                       history_.probabilities(r) + plane_ + offset, axis);
+    });
+    if (r > 0) transform(gradient);
+  }
+
+  void activate(int r) const {
+    for (Index j = 0; j < problem_.outputs; j++) capsule(j).activate(r, pending(j));
+  }
+
+  void activate_backward(int r) const {
+    for (Index j = 0; j < problem_.outputs; j++) capsule(j).activate_backward(r, pending(j));
+  }
+
+  void write_coupling() const {
+    const T* couplings = history_.couplings(problem_.last()) + plane_;
+    each_pair([&](Index ours, Index theirs) { store(problem_.coupling, theirs, couplings[ours]); });
+  }
+
+  void write_grad_logits() const {
+    each_pair([&](Index ours, Index theirs) {
+      T sum = 0;
+      for (int r = 0; r < problem_.iterations; r++) sum += history_.grad_logits(r)[plane_ + ours];
+      store(problem_.grad_logits, theirs, sum);
+    });
+  }
+
+  void gradients() const {
+    if (problem_.grad_u) write_grad_u();
+    if (problem_.weight_left) write_weight_factors();
+  }
+
+ private:
+  DirectSteps(const DirectBuffers<T>& buffers, Index sample, int thread)
+      : buffers_(buffers),
+        problem_(buffers.problem),
+        history_(buffers.history),
+        scratch_(buffers.scratch(thread)),
+        sample_(sample),
+        plane_(buffers.plane_at(sample, 0)),
+        width_(buffers.in_dim / kLanes<T>) {
+    if (!problem_.is_backward() || problem_.sweeps_backward() || problem_.weight_left) read_inputs();
+    if (problem_.is_backward()) return;
+    const Problem problem = problem_;  // a copy, which the stores below cannot alias
+    for (Index j = 0; j < problem.outputs; j++) {
+      T* prior = scratch_.prior + j * buffers.inputs;
+      for (Index i = 0; i < problem.inputs; i++) prior[i] = problem.prior<T>(sample, i, j);
+      fill(prior + problem.inputs, buffers.inputs - problem.inputs, minus_infinity<T>());
+    }
+  }
+
+  void read_inputs() const {
+    const Index sets = buffers_.input_sets(), dim = problem_.in_dim;
+    for (Index i = 0; i < buffers_.inputs; i++) {
+      for (Index j = 0; j < sets; j++) {
+        const bool real = i < problem_.inputs && problem_.reads_u(sample_, i, j);
+        const Index source = ((sample_ * problem_.inputs + i) * sets + j) * dim;
+        read_row(inputs(j) + i * buffers_.in_dim, problem_.u, source, real ? dim : 0, buffers_.in_dim);
+      }
+    }
+  }
+
+  T* inputs(Index j) const {
+    return scratch_.inputs + (problem_.weight ? 0 : j * buffers_.inputs * buffers_.in_dim);
+  }
+  T* pending(Index j) const { return scratch_.pending + j * buffers_.out_dim; }
+  CapsuleSteps<T, 1> capsule(Index j) const {
+    return {problem_, history_, sample_, j, buffers_.capsule_at(sample_, j)};
+  }
+
+  // Carries capsule j back into the inputs' space.
+  void project(T* result, const T* capsules, Index j) const {
+    T* padded = problem_.weight ? scratch_.row : result;
+    convert(padded, capsules + buffers_.capsule_at(sample_, j), problem_.out_dim);
+    fill(padded + problem_.out_dim, buffers_.out_dim - problem_.out_dim);
+    if (problem_.weight) combine_rows(result, buffers_.matrix(j), buffers_.out_dim, width_, padded);
+  }
+
+  // The sum over inputs for output j, weighted by this sample's plane or uniformly.
+  void mix(T* result, const T* plane, Index j) const {
+    if (!plane) fill(scratch_.row, buffers_.inputs, problem_.template uniform_coupling<T>());
+    combine_rows(result, inputs(j), buffers_.inputs, width_,
+                 plane ? plane + j * buffers_.inputs : scratch_.row);
+  }
+
+  void agree(T* plane, const T* capsules) const {
+    for (Index j = 0; j < problem_.outputs; j++) {
+      project(scratch_.projected, capsules, j);
+      dot_rows(plane + j * buffers_.inputs, inputs(j), buffers_.inputs, width_, scratch_.projected);
+    }
+  }
+
+  void transform(const T* plane) const {
+    for (Index j = 0; j < problem_.outputs; j++) {
+      mix(problem_.weight ? scratch_.projected : pending(j), plane, j);
+      if (problem_.weight)
+        dot_rows(pending(j), buffers_.matrix(j), buffers_.out_dim, width_, scratch_.projected);
+    }
+  }
+
+  // grad_u[i] is the sum of plane[i, j] project(capsules[j]) over terms, and over outputs if they share u.
+  void write_grad_u() const {
+    const Index terms = history_.term_count(), sets = buffers_.input_sets(), shared = problem_.outputs / sets;
+    const Index summands = terms * shared, dim = buffers_.in_dim;
+    const T uniform = problem_.template uniform_coupling<T>();
+    fill(scratch_.projected + summands * dim, dim);  // makes an odd count even
+    scratch_.factors[summands] = 0;
+    for (Index set = 0; set < sets; set++) {
+      for (Index n = 0; n < summands; n++) {
+        project(scratch_.projected + n * dim, history_.term(n / shared).capsules, set + n % shared);
+      }
+      for (Index i = 0; i < problem_.inputs; i++) {
+        for (int term = 0; term < terms; term++) {
+          const T* plane = history_.term(term).plane;
+          for (Index j = 0; j < shared; j++) {
+            scratch_.factors[term * shared + j] =
+                plane ? plane[plane_ + (set + j) * buffers_.inputs + i] : uniform;
+          }
+        }
+        const Index count = problem_.reads_u(sample_, i, set) ? round_up(summands, 2) : 0;
+        combine_rows(scratch_.row, scratch_.projected, count, width_, scratch_.factors);
+        const Index target = ((sample_ * problem_.inputs + i) * sets + set) * problem_.in_dim;
+        write_row(problem_.grad_u, target, scratch_.row, problem_.in_dim);
+      }
+    }
+  }
+
+  void write_weight_factors() const {
+    for (int index = 0; index < history_.term_count(); index++) {
+      const Term<T> term = history_.term(index);
+      for (Index j = 0; j < problem_.outputs; j++) {
+        const Index row = (sample_ * history_.term_count() + index) * problem_.outputs + j;
+        mix(scratch_.projected, term.plane ? term.plane + plane_ : nullptr, j);
+        write_row(problem_.weight_right, row * problem_.in_dim, scratch_.projected, problem_.in_dim);
+        write_row(problem_.weight_left, row * problem_.out_dim,
+                  term.capsules + buffers_.capsule_at(sample_, j), problem_.out_dim);
+      }
+    }
+  }
+
+  template <class Body>
+  void each_softmax(Body body) const {
+    const Index row_vectors = buffers_.inputs / kLanes<T>;
+    if (problem_.over_inputs) {
+      for (Index j = 0; j < problem_.outputs; j++) body(j * buffers_.inputs, {row_vectors, 1, true});
+    } else {
+      for (Index i = 0; i < buffers_.inputs; i += kLanes<T>) body(i, {problem_.outputs, row_vectors, false});
+    }
+  }
+
+  // body(index in this sample's plane, index in a [B, I, J] tensor)
+  template <class Body>
+  void each_pair(Body body) const {
+    for (Index i = 0; i < problem_.inputs; i++) {
+      for (Index j = 0; j < problem_.outputs; j++) {
+        body(j * buffers_.inputs + i, (sample_ * problem_.inputs + i) * problem_.outputs + j);
+      }
+    }
+  }
+
+  const DirectBuffers<T>& buffers_;
+  const Problem& problem_;
+  const History<T>& history_;
+  const typename DirectBuffers<T>::Scratch scratch_;
+  const Index sample_, plane_;
+  const int width_;  // vectors in an input capsule
+};
+
+}  // namespace hcaps::cpu::HCAPS_ISA

@@ -1,0 +1,49 @@
+// The coupling softmax and its backward, in place, over `count` vectors that lie `stride` vectors apart.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace hcaps::cpu::HCAPS_ISA {
+
+struct SoftmaxAxis {
+  Index count, stride;
+  bool spans_lanes;  // else each lane has a softmax of its own
+};
+
+// A softmax with nothing in it gives zeros. `prior` may be null.
+template <class T>
+void softmax(T* logits, const T* prior, SoftmaxAxis axis, bool leaky) {
+  using V = Vector<T>;
+  const V zero{}, excluded = splat(minus_infinity<T>());
+  const Index end = axis.count * axis.stride;
+  V* values = vectors(logits);
+
+  V top = leaky ? zero : excluded;
+  for (Index n = 0; n < end; n += axis.stride) {
+    if (prior) values[n] = vectors(prior)[n] == excluded ? excluded : values[n] + vectors(prior)[n];
+    top = values[n] > top ? values[n] : top;
+  }
+  if (axis.spans_lanes) top = splat(max_lanes<T>(top));
+  top = top == excluded ? zero : top;
+
+  V sum{};
+  for (Index n = 0; n < end; n += axis.stride) sum += values[n] = exp_nonpositive(values[n] - top);
+  if (axis.spans_lanes) sum = splat(sum_lanes<T>(sum));
+  if (leaky) sum += exp_nonpositive(-top);
+
+  const V scale = sum == zero ? zero : 1 / sum;
+  for (Index n = 0; n < end; n += axis.stride) values[n] *= scale;
+}
+
+// grad_l = c grad_c - p sum(c grad_c), where c is the softmax p after any late mask.
+template <class T>
+void softmax_backward(T* gradient, const T* couplings, const T* probabilities, SoftmaxAxis axis) {
+  const Index end = axis.count * axis.stride;
+  Vector<T>* values = vectors(gradient);
+  Vector<T> sum{};
+  for (Index n = 0; n < end; n += axis.stride) sum += values[n] *= vectors(couplings)[n];
+  if (axis.spans_lanes) sum = splat(sum_lanes<T>(sum));
+  for (Index n = 0; n < end; n += axis.stride) values[n] -= vectors(probabilities)[n] * sum;
+}
+
+}  // namespace hcaps::cpu::HCAPS_ISA

@@ -1,0 +1,45 @@
+// Checked launches, and the small vector types that kernels load and store.
+#pragma once
+
+#include "cuda/hardware.cuh"
+
+namespace hcaps::cuda {
+
+constexpr int kWarp = 32;
+// What a block may have on every supported GPU (sm_86, sm_89 and sm_120 allow the least).
+constexpr int kMaxSharedBytes = 99 * 1024;
+
+// Grids are one-dimensional, since the other two axes end at 65,535.
+template <class Arguments>
+void launch(void (*kernel)(Arguments), Index blocks, int threads, Index shared_bytes, Queue queue,
+            const Arguments& arguments) {
+  if (blocks > 0x7fffffff) throw std::invalid_argument("the routing needs more than 2^31 CUDA blocks");
+  enqueue(kernel, unsigned(blocks), threads, int(shared_bytes), kMaxSharedBytes, queue, arguments);
+}
+
+HCAPS_INLINE int power_of_two_above(Index count) {
+  int power = 1;
+  while (power < count) power *= 2;
+  return power;
+}
+
+// `Count` adjacent numbers, moved by one instruction where the hardware can.
+template <class T, int Count>
+struct alignas(Count * sizeof(T) < 16 ? Count * sizeof(T) : 16) Packet {
+  T values[Count];
+
+  HCAPS_DEVICE T& operator[](int index) { return values[index]; }
+  HCAPS_DEVICE const T& operator[](int index) const { return values[index]; }
+};
+
+template <int Count, class T>
+HCAPS_DEVICE Packet<T, Count> load_packet(const T* source) {
+  return *reinterpret_cast<const Packet<T, Count>*>(source);
+}
+
+template <class T, int Count>
+HCAPS_DEVICE void store_packet(T* target, const Packet<T, Count>& packet) {
+  *reinterpret_cast<Packet<T, Count>*>(target) = packet;
+}
+
+}  // namespace hcaps::cuda

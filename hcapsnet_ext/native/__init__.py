@@ -1,0 +1,1 @@
+"""The compiled kernels, from loading them to their autograd formulas. Nothing here is public."""
