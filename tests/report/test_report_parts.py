@@ -82,7 +82,7 @@ def test_capsule_views_follow_the_predicted_class():
 
     (sweep,) = views.sweeps()
     assert (sweep.level, sweep.name) == ("fine", "oak")
-    drawn, ignored = (pixels_of(strip)[0, ::4] / 255 for strip in sweep.strips)
+    drawn, ignored = (pixels_of(strip)[0, ::5] / 255 for strip in sweep.strips)
     assert drawn == pytest.approx(0.5 + np.array(SWEEP_OFFSETS), abs=1 / 255)
     assert ignored == pytest.approx(0.5, abs=1 / 255)
 

@@ -28,8 +28,10 @@ def picture(pixels: Tensor, longest_side: int = _LONGEST_SIDE) -> str:
 
 
 def strip(images: Tensor, longest_side: int) -> str:
-    """[n, C, H, W] in one row."""
-    return _png(Image.fromarray(np.hstack([np.asarray(_to_image(image, longest_side)) for image in images])))
+    """[n, C, H, W] in one row, with a white line after each."""
+    tiles = [np.asarray(_to_image(image, longest_side)) for image in images]
+    gap = np.full_like(tiles[0][:, :1], 255)
+    return _png(Image.fromarray(np.hstack([part for tile in tiles for part in (tile, gap)])))
 
 
 def heat_over(pixels: Tensor, heat: Tensor) -> str:
