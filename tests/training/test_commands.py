@@ -124,6 +124,9 @@ def test_evaluate_repeats_the_runs_figures_and_takes_new_data(command, learnt_ru
     found = json.loads(command("evaluate", learnt_run, "--json").out)
     assert (found["images"], found["decodings"]) == (8, stored["decodings"])
 
+    moved = write_corners(tmp_path / "moved")
+    assert json.loads(command("evaluate", learnt_run, moved, "--moved", "--json").out) == found
+
     swapped = write_corners(tmp_path / "new", per_class=3, seed=1)
     for old, new in (("left", "spare"), ("right", "left"), ("spare", "right")):
         (swapped / "top" / old).rename(swapped / "top" / new)
@@ -205,3 +208,15 @@ def test_the_exported_model_gives_the_same_scores_at_any_batch_size(command, lea
     assert labels["classes"] == [list(level) for level in classifier.hierarchy.classes]
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     assert b".py" not in path.read_bytes()
+
+
+def test_report_lands_in_the_run_folder(command, learnt_run, tmp_path):
+    run = shutil.copytree(learnt_run, tmp_path / "run")
+    assert command("report", run).out == f"Wrote {run / 'report.html'}\n"
+    assert "bottom/left" in (run / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("well", "status"), [(True, 0), (False, 1)])
+def test_doctor_passes_on_the_diagnosis(command, monkeypatch, well, status):
+    monkeypatch.setattr("hcapsnet_ext.diagnosis.diagnose", lambda: (["one", "two"], well))
+    assert command("doctor", status=status).out.startswith("one\ntwo\nFashion-MNIST: ")

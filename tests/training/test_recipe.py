@@ -8,8 +8,6 @@ from hcapsnet.recipe import Recipe
 from hcapsnet.training import augment
 from hcapsnet.training.config import fit_to_device
 
-PLAIN = Recipe(mixup=0, shift=0)
-
 
 def test_published_schedule():
     rates = [Recipe().learning_rate_at(step, 5) for step in (0, 49, 50, 54, 55, 499)]
@@ -98,7 +96,7 @@ def test_published_draws():
 
 
 def test_mixing_with_an_unlabelled_image_keeps_the_label_and_lowers_its_weight():
-    draws = augment.draw(PLAIN, 2, (4, 4), np.random.default_rng(0))
+    draws = augment.draw(Recipe(), 2, (4, 4), np.random.default_rng(0))
     draws[:, augment.MIX] = 0.75
     rows = torch.tensor([[1.0, 0, 0, 1, 0, 1, 1], [0, 1, 0, 0, 0, 1, 0]])
     upper, lower = augment.augment_targets(rows, draws, Recipe(), [2, 3])

@@ -171,21 +171,22 @@ def test_streamed_images_train_like_resident_ones(corners, tmp_path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_new_stage_can_freeze_parameters(corners, tmp_path, device):
-    trainer = tiny_trainer(corners, tmp_path, {"epochs": 3}, device)
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_a_new_stage_can_thaw_and_freeze_parameters(corners, tmp_path, device, optimizer):
+    trainer = tiny_trainer(corners, tmp_path, {"epochs": 3, "optimizer": optimizer}, device)
     model, seen = trainer.model, []
 
     def start_epoch(epoch, epochs):
         model.stage = epoch
-        model.encoder.requires_grad_(epoch != 1)
+        model.encoder.requires_grad_(epoch == 1)
         seen.append(model.encoder[0][0].weight.clone())
 
     model.start_epoch = start_epoch
     model.after_step = lambda: model.branches[0].routing.weight.clamp_(min=0)
     trainer.run()
-    assert not seen[0].equal(seen[1])
-    assert seen[1].equal(seen[2])
-    assert not seen[2].equal(model.encoder[0][0].weight)
+    assert seen[0].equal(seen[1])
+    assert not seen[1].equal(seen[2])
+    assert seen[2].equal(model.encoder[0][0].weight)
     assert model.branches[0].routing.weight.min() == 0
 
 

@@ -11,6 +11,11 @@ HELP = "Measure a trained model on its test images, or on other labelled images.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("data", nargs="?", metavar="DATA", help="default: the data that it was trained on")
+    parser.add_argument(
+        "--moved",
+        action="store_true",
+        help="DATA is the run's own data in a new place: use the same test split",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in the form of metrics.json")
     shared.add_device_arguments(parser)
     shared.add_data_arguments(parser, only=("data_dir", "levels", "test_limit", "skip_bad", "memory_gb"))
@@ -20,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     from hcapsnet.runs.classifier import load
 
     classifier = load(arguments.run, arguments.device, backend=arguments.backend)
-    metrics = classifier.evaluate(arguments.data, **shared.data_options(arguments))
+    metrics = classifier.evaluate(arguments.data, moved=arguments.moved, **shared.data_options(arguments))
     for line in metrics["skipped"]:
         print(f"Skipped {line}", file=sys.stderr)
     print(json.dumps(metrics, indent=1) if arguments.json else metrics_table(metrics))

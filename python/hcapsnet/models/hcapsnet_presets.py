@@ -78,11 +78,13 @@ def quick(image_shape: Shape, train_images: int) -> Preset:
         shift=0.0,
     )
     architecture = Architecture(
-        encoder="C16 C32 P",
-        branches=("C64s3", "C32 C64s2", "C32 C64s2"),
+        encoder="C24 P C48 P C64",
+        branches=("C32s2", "C64s2", "C64s2"),
         max_side=32,
         batch_norm_momentum=0.1,
+        init_std=0.02,
         decoder_units=(64, 128),
+        level_prior="fine",
     )
     return Preset(recipe, architecture)
 
@@ -105,7 +107,7 @@ def fast(image_shape: Shape, train_images: int) -> Preset:
         encoder="C64 C128 P R128 C256 P R256 C512s2 R512",
         branches=("C64k1", "C128k1", "C256k1"),
         batch_norm_momentum=0.1,
-        init_std=None,
+        init_std=0.02,
         decoder_units=(128, 256),
         level_prior="fine",
     )

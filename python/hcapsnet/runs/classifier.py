@@ -74,16 +74,17 @@ class Classifier:
         return predictions
 
     def test_split(
-        self, data: str | os.PathLike[str] | None = None, **options: Any
+        self, data: str | os.PathLike[str] | None = None, *, moved: bool = False, **options: Any
     ) -> tuple[Split, tuple[str, ...]]:
         """The run's own test images, or those of `data`, and a line for each that `skip_bad` left out.
 
-        `options` are fields of `DataOptions`.
+        Other data gives its test split, or all its images if it has none. `moved` says that `data` is the
+        run's own in a new place, to be split as in training. `options` are fields of `DataOptions`.
         """
         own = self.config.data
-        trained_on = data is None or own.source in (data, os.path.abspath(os.path.expanduser(data)))
+        trained_on = moved or data is None or own.source in (data, os.path.abspath(os.path.expanduser(data)))
         if data is None and os.path.isabs(own.source) and not os.path.exists(own.source):
-            raise UsageError(f"the run's data is no longer at {own.source}; name its new place after the run")
+            raise UsageError(f"the run's data is no longer at {own.source}; name its new place, with --moved")
         return load_test_split(
             own.source if data is None else data,
             replace(own.options if trained_on else DataOptions(), **options),

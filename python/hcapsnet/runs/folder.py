@@ -103,7 +103,7 @@ class RunFolder:
         return self.read_checkpoint()[1]["progress"]["history"]
 
     def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
-        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in history)
+        lines = "".join(json.dumps(record) + "\n" for record in history)
         write_atomically(self.path / HISTORY, lines.encode())
 
     def read_metrics(self) -> dict[str, Any]:

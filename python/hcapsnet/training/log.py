@@ -1,6 +1,7 @@
 """What a run tells the user while it trains: messages, a progress bar and TensorBoard."""
 
 import importlib.util
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,16 @@ class Log:
             print(message, flush=True)
 
     def bar(self, title: str, done: int, total: int) -> tqdm:
-        return tqdm(desc=title, initial=done, total=total, unit="step", leave=False, disable=self.quiet)
+        pause = 0.1 if sys.stderr.isatty() else 10.0  # a log file keeps every redraw
+        return tqdm(
+            desc=title,
+            initial=done,
+            total=total,
+            unit="step",
+            leave=False,
+            disable=self.quiet,
+            mininterval=pause,
+        )
 
     def open_tensorboard(self, folder: Path, epochs_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter

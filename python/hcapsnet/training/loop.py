@@ -48,13 +48,8 @@ class Trainer:
                 f"a batch of {config.recipe.batch_size} does not divide among {processes.count} processes "
                 "in equal shares of two or more; choose another with --set batch_size=N"
             )
-        self.config, self.dataset, self.processes, self.folder, self.log = (
-            config,
-            dataset,
-            processes,
-            folder,
-            log,
-        )
+        self.config, self.dataset, self.processes = config, dataset, processes
+        self.folder, self.log = folder, log
         device = processes.device
         self.recipe = fit_to_device(config.recipe, device, len(dataset.train))
         self.model = config.build_model(device, config.backend)
@@ -88,6 +83,11 @@ class Trainer:
                     self._finish_epoch(self.train_epoch(stop))
                     last = len(self.progress.history) == self.recipe.epochs
                     self._poll(stop, save=last or self._checkpoint_is_due(0.0))
+        except torch.OutOfMemoryError as error:
+            raise UsageError(
+                f"{self.processes.device} ran out of memory with a batch of {self.recipe.batch_size}; "
+                "try a new run with a smaller --set batch_size=N or --image-size"
+            ) from error
         finally:
             self.step.release()
 
@@ -203,8 +203,8 @@ class Trainer:
     def _finite_totals(self) -> torch.Tensor:
         """The totals of all processes, unless the loss or a weight has stopped being finite in any."""
         tensors = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
-        largest = nn.utils.get_total_norm(tensors, math.inf)
-        totals = self.processes.sum(self.step.totals + 0 * largest).cpu()
+        poison = 0 * nn.utils.get_total_norm(tensors)  # NaN unless all are finite
+        totals = self.processes.sum(self.step.totals + poison).cpu()
         if not totals.isfinite().all():
             raise UsageError(
                 f"the loss or the weights stopped being finite in epoch {len(self.progress.history) + 1}. "

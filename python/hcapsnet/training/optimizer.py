@@ -63,7 +63,12 @@ class Optimizer:
 def _create(groups: list[dict[str, Any]], recipe: Recipe, capturable: bool) -> torch.optim.Optimizer:
     if recipe.optimizer in ("sgd", "nesterov"):
         nesterov = recipe.optimizer == "nesterov"
-        return torch.optim.SGD(groups, momentum=recipe.momentum, nesterov=nesterov, fused=True)
+        sgd = torch.optim.SGD(groups, momentum=recipe.momentum, nesterov=nesterov, fused=True)
+        # The fused kernel cannot start the momentum of a thawed parameter while others have theirs.
+        for group in groups:
+            for parameter in group["params"]:
+                sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
     kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
     betas = (recipe.momentum, 0.999)
     return kind(groups, betas=betas, eps=recipe.adam_eps, fused=True, capturable=capturable)

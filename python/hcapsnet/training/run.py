@@ -35,9 +35,6 @@ def train(request: TrainConfig) -> Path:
         check_tensorboard()
     with ExitStack() as cleanup:
         processes = cleanup.enter_context(join_processes(device))
-        if processes.device.type == "cuda":
-            cleanup.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = True
         cleanup.enter_context(torch.random.fork_rng([processes.device] if device.type == "cuda" else []))
         log = Log(quiet=request.quiet or not processes.is_main)
         cleanup.callback(log.close)
@@ -63,6 +60,7 @@ def _train(request: TrainConfig, processes: Processes, log: Log, cleanup: ExitSt
         trainer.start()
     else:
         trainer.restore(checkpoint)
+    del checkpoint  # it maps a file whose disk space the next checkpoint should free
 
     def claim() -> None:
         """Only now, when the request has proved good, is anything created or removed."""

@@ -3,6 +3,8 @@
 import copy
 import gc
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -18,6 +20,16 @@ from hcapsnet.training.processes import Processes
 _WARM_UP_STEPS = 3
 # DistributedDataParallel rebuilds its buckets and times itself during its first ten steps.
 _DISTRIBUTED_WARM_UP_STEPS = 11
+
+
+@contextmanager
+def _fastest_convolutions() -> Iterator[None]:
+    """Let cuDNN time its algorithms during the warm-up. The graph keeps the winners."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 class Batch(NamedTuple):
@@ -90,6 +102,7 @@ class TrainingStep:
         self._objective = Objective(model, recipe)
         self._compiled = bool(recipe.compile)
         if self._compiled:
+            torch.compiler.reset()  # or many runs in one process reach the limit on recompiling
             self._objective.compile(dynamic=False)
         self._forward: nn.Module = self._objective
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -101,7 +114,8 @@ class TrainingStep:
             return
         self.release()
         if self.processes.device.type == "cuda":
-            self._capture()
+            with _fastest_convolutions():
+                self._capture()
         else:
             self._wrap()
             if self._compiled:
