@@ -31,9 +31,11 @@ def dynamic_routing(
     if input_mask is not None and not mask_after_softmax:
         # Masking the votes alone would let a NaN in the padding reach the weight's gradient.
         u = torch.where(input_mask[..., None], u, 0)
+    # einsum would broadcast a shared I, but ONNX then infers the wrong shape.
+    axes, weight = ("jed", weight[0]) if weight.shape[0] == 1 else ("ijed", weight)
     with without_autocast(u):
         v, coupling = route_votes(
-            torch.einsum("ijed,...id->...ije", widen(weight), widen(u)),
+            torch.einsum(f"{axes},...id->...ije", widen(weight), widen(u)),
             iterations,
             input_mask=input_mask,
             mask_after_softmax=mask_after_softmax,

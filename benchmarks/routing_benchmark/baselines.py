@@ -10,7 +10,13 @@ from torch import Tensor
 
 def _squash(s: Tensor) -> Tensor:
     q = s.square().sum(-1, keepdim=True)
-    return s * (q / ((1 + q) * (q + 1e-7).sqrt()))
+    return q / (1 + q) * s / torch.sqrt(q + 1e-7)
+
+
+def _squash_once(s: Tensor) -> Tensor:
+    """The same with one product over s. The factored forms compile a little better so, the others worse."""
+    q = s.square().sum(-1, keepdim=True)
+    return s * (q / ((1 + q) * torch.sqrt(q + 1e-7)))
 
 
 def _masked(u: Tensor, mask: Tensor | None) -> Tensor:
@@ -18,7 +24,7 @@ def _masked(u: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _route(votes: Tensor, iterations: int, logits: Tensor | None, detach: bool) -> Tensor:
-    logits = votes.new_zeros(votes.shape[:-1]) if logits is None else logits
+    logits = torch.zeros_like(votes[..., 0]) if logits is None else logits
     inner = votes.detach() if detach else votes
     for _ in range(iterations - 1):
         v = _squash((logits.softmax(-1)[..., None] * inner).sum(1))
@@ -56,9 +62,9 @@ def factored(
     for remaining in reversed(range(iterations)):
         x, w = (u.detach(), matrices.detach()) if detach and remaining else (u, matrices)
         if current is None:
-            v = _squash(torch.einsum("bk,jke->jbe", x.flatten(1), w) / outputs)
+            v = _squash_once(torch.einsum("bk,jke->jbe", x.flatten(1), w) / outputs)
         else:
-            v = _squash((current.softmax(0)[..., None] * x).flatten(2) @ w)
+            v = _squash_once((current.softmax(0)[..., None] * x).flatten(2) @ w)
         if remaining:
             total = v if total is None else total + v
             current = ((total @ w.mT).view(outputs, batch, inputs, in_dim) * x).sum(-1)
@@ -71,6 +77,6 @@ def _factored_one_matrix(u: Tensor, matrix: Tensor, iterations: int, logits: Ten
     x, w = (u.detach(), matrix.detach()) if detach else (u, matrix)
     logits = logits.mT.contiguous()
     for _ in range(iterations - 1):
-        v = _squash(logits.softmax(1) @ x @ w.T)
+        v = _squash_once(logits.softmax(1) @ x @ w.T)
         logits = torch.baddbmm(logits, v @ w, x.mT)
-    return _squash(logits.softmax(1) @ u @ matrix.T)
+    return _squash_once(logits.softmax(1) @ u @ matrix.T)

@@ -14,7 +14,7 @@ import torch
 from hcapsnet_ext import routing_path
 from routing_benchmark import machine
 from routing_benchmark.contenders import CONTENDERS, OURS, PASSES
-from routing_benchmark.measure import Settings, compile_case, measure_case
+from routing_benchmark.measure import Case, Settings, compile_case, measure_case
 from routing_benchmark.plots import plot_sweeps, plot_times
 from routing_benchmark.shapes import GROUPS, OPTIONS, SHAPES, Shape, select_shapes
 from routing_benchmark.tables import markdown
@@ -184,7 +184,8 @@ def _read_runs(paths: list[Path]) -> list[Run]:
 
 def _write_report(runs: list[Run], folder: Path) -> None:
     """Where runs overlap, each contender's latest result counts."""
-    device, joined = runs[0]["machine"]["device"], {}
+    device = runs[0]["machine"]["device"]
+    joined: dict[tuple[str, str], Case] = {}
     for case in (case for run in runs for case in run["cases"]):
         key = (case["shape"]["name"], case["precision"])
         joined[key] = case | {"contenders": joined.get(key, case)["contenders"] | case["contenders"]}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hcapsnet_ext import dynamic_routing, routing_path
+from hcapsnet_ext import dynamic_routing
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from routing_benchmark import contenders, machine, shapes
@@ -58,16 +58,17 @@ def test_truth_is_the_same_in_slices(monkeypatch):
 def test_a_run_writes_json_tables_and_plots(tmp_path, device):
     status, saved, text = run(
         tmp_path,
-        f"--device {device} --precisions float32 --shapes 16,64,8,10,16,2 tiny --backend auto "
+        f"--device {device} --precisions float32 --shapes 16,64,8,10,16,2 tiny --profile "
         "--contenders hcapsnet einsum broadcast --memory-gb 0.005",
     )
-    assert status == 0 and saved["routing_path"] == routing_path(device)
+    assert status == 0 and saved["routing_path"] == device
     own = saved["cases"][0]
     ours, einsum = (own["contenders"][name][TRAINING] for name in ("hcapsnet", "einsum"))
     clock = "graph" if device == "cuda" else "wall"
     ratio = einsum["seconds"][clock]["median"] / ours["seconds"][clock]["median"]
     assert own["ratios"][TRAINING]["over_best_baseline"] == pytest.approx(ratio)
     assert 0 < ours["error"] < 1e-5 and 2 < einsum["working_bytes"] / (4 * 16 * 64 * 10 * 16) < 6
+    assert ours["kernel_seconds"] and "Time in each kernel" in text
     assert "broadcast: may need over 0.005 GB" in text and "| tiny |" in text
     assert (tmp_path / "routing.png").read_bytes().startswith(b"\x89PNG")
 
