@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hcapsnet.cli import doctor, evaluate, export, predict, report, train
+from hcapsnet.cli import doctor, evaluate, export, predict, report, reproduce, train
 from hcapsnet.errors import UsageError
 
 # Each module has HELP, add_arguments(parser) and run(arguments) -> exit status.
@@ -17,6 +17,7 @@ COMMANDS = {
     "evaluate": evaluate,
     "predict": predict,
     "report": report,
+    "reproduce": reproduce,
     "export": export,
     "doctor": doctor,
 }

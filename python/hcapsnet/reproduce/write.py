@@ -1,0 +1,125 @@
+"""A table as Markdown and as CSV."""
+
+import io
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hcapsnet.reproduce import figures
+from hcapsnet.reproduce.catalogue import ROWS, TABLES
+from hcapsnet.reproduce.study import Study
+from hcapsnet.runs.folder import write_atomically
+from hcapsnet.tables import write_csv
+
+_CSV_HEADER = ("dataset", "row", "figure", "mean", "deviation", "published", "runs", "budget", "conditions")
+_LEGEND = (
+    "Test figures of the last epoch, in percent unless a column says seconds: the mean ± the sample standard "
+    "deviation over the seeds, then the published figure in brackets. The published figures are for the "
+    "full budget and the original images."
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    """All finished runs of one row on one dataset."""
+
+    row: str
+    seeds: list[int]
+    runs: list[figures.Figures]
+    published: figures.Figures
+    steps: list[str]
+    conditions: list[str]
+
+    def summary(self, column: str) -> tuple[float | None, float | None, float | None]:
+        """Our mean, our deviation and the published figure, where they exist."""
+        values = [run[column] for run in self.runs if column in run]
+        mean = statistics.fmean(values) if values else None
+        return mean, statistics.stdev(values) if len(values) > 1 else None, self.published.get(column)
+
+    def cell(self, column: str) -> str:
+        mean, deviation, published = self.summary(column)
+        text = f"{mean:.2f}" if mean is not None else "-" if self.runs else "not run"
+        text += "" if deviation is None else f" ± {deviation:.2f}"
+        return text + ("" if published is None else f" ({published:.2f})")
+
+
+def datasets_of(study: Study, name: str) -> list[str]:
+    table = TABLES[name]
+    extra = [other for other in table.other_datasets if any(study.finished(other, row) for row in table.rows)]
+    return [*table.datasets, *extra]
+
+
+def write_table(study: Study, name: str, pictures: Sequence[tuple[str, Path]] = ()) -> Path:
+    """Write NAME.md and NAME.csv from every finished run. `pictures` pairs a dataset with a file to show."""
+    table = TABLES[name]
+    lines = {d: [_line(study, d, row) for row in table.rows] for d in datasets_of(study, name)}
+    flags = study.budget.describe()
+    budget = (
+        f"**Reduced or changed budget:** `{flags}`" if flags else "**Full budget:** the recipes unchanged."
+    )
+    paragraphs = [f"# {table.title}", budget, f"{_LEGEND} {table.remark}".strip()]
+    for dataset, found in lines.items():
+        paragraphs += [f"## {dataset}", "\n".join(_markdown_rows(found, table.columns))]
+        paragraphs += map(_escaped, dict.fromkeys(text for line in found for text in line.conditions))
+        paragraphs += [f"![{path.stem}]({path.name})" for owner, path in pictures if owner == dataset]
+
+    records = [
+        (
+            dataset,
+            line.row,
+            column,
+            *(None if value is None else round(value, 4) for value in line.summary(column)),
+            sum(column in run for run in line.runs),
+            flags.replace("--set ", "").replace("--", "") or "full",
+            " ".join([f"Seeds {_listed(line.seeds)}.", *line.conditions]) if line.runs else "not run",
+        )
+        for dataset, found in lines.items()
+        for line in found
+        for column in table.columns
+    ]
+    content = io.StringIO()
+    write_csv(content, _CSV_HEADER, records)
+    study.out.mkdir(parents=True, exist_ok=True)
+    write_atomically(study.out / f"{name}.csv", content.getvalue().encode())
+    write_atomically(study.out / f"{name}.md", ("\n\n".join(paragraphs) + "\n").encode())
+    return study.out / f"{name}.md"
+
+
+def _line(study: Study, dataset: str, row: str) -> Line:
+    folders = study.finished(dataset, row)
+    steps, conditions = {}, {}
+    for folder in folders.values():
+        metrics, config = folder.read_metrics(), folder.read_config()
+        steps[f"{metrics['steps']:,} × {config.recipe.batch_size}"] = True
+        routing = f", {metrics['backend']} routing" if metrics["backend"] else ""
+        conditions[f"{config.data.note} Tested on {metrics['images']:,} images."] = True
+        conditions[f"Trained on {metrics['device']} in {metrics['precision']}{routing}."] = True
+    runs = [figures.of_run(folder) for folder in folders.values()]
+    return Line(row, list(folders), runs, figures.published(dataset, row), list(steps), list(conditions))
+
+
+def _markdown_rows(lines: Sequence[Line], columns: Sequence[str]) -> Iterator[str]:
+    header = ["Row", "Model", "Seeds", "Steps × batch", *columns]
+    rows = [
+        [
+            f"`{line.row}`",
+            ROWS[line.row].description,
+            _listed(line.seeds),
+            _listed(line.steps),
+            *map(line.cell, columns),
+        ]
+        for line in lines
+    ]
+    for cells in (header, ["---"] * len(header), *rows):
+        yield f"| {' | '.join(cells)} |"
+
+
+def _listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _escaped(text: str) -> str:
+    """A note on the data names the user's folders, which must not become markup."""
+    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
