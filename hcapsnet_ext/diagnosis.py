@@ -60,6 +60,8 @@ def diagnose() -> tuple[list[str], bool]:
     return lines, well
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def _self_test(device: torch.device) -> str:
     generator = torch.Generator().manual_seed(0)
     u, weight = (

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hcapsnet_ext import reference
@@ -54,8 +53,8 @@ def dynamic_routing(
     sizes = check_routing(u, weight, bias, logits, input_mask, output_mask)
     call = Routing(
         u, weight, bias, logits, input_mask, output_mask,
-        iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps, return_coupling,
-        result_dtype(u),
+        iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
+        return_coupling, result_dtype(u),
     )  # fmt: skip
     return _route(call, sizes, backend)
 
@@ -82,8 +81,8 @@ def route_votes(
     sizes = check_votes(votes, bias, logits, input_mask, output_mask)
     call = Routing(
         votes, None, bias, logits, input_mask, output_mask,
-        iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps, return_coupling,
-        result_dtype(votes),
+        iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
+        return_coupling, result_dtype(votes),
     )  # fmt: skip
     return _route(call, sizes, backend)
 
@@ -127,27 +126,39 @@ def _route(call: Routing, sizes: Sizes, backend: str) -> Any:
     if not runs_natively(call.u, backend, size_obstacle(inputs, outputs, in_dim, out_dim)):
         return native_routing.run_reference(call)
 
-    def flattened(tensor: Tensor | None, *shape: int) -> Tensor | None:
-        if tensor is None or (len(batch) == 1 and tensor.shape == (*batch, *shape)):
-            return tensor
-        return tensor.expand(*batch, *shape).reshape(math.prod(batch), *shape)
-
-    u, weight, bias, logits = call[:4]
+    u, weight, bias, logits, input_mask, output_mask = call[:6]
     if weight is not None and weight.shape[0] != 1 and weight.shape[1] != outputs:
         weight = weight.expand(-1, outputs, -1, -1)
-    keep_state = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (u, weight, bias, logits)
-    )
-    v, coupling, _ = native_routing.route(
-        u if len(batch) == 1 else flattened(u, *u.shape[len(batch) :]),
-        weight,
-        bias,
-        flattened(logits, inputs, outputs),
-        flattened(call.input_mask, inputs),
-        flattened(call.output_mask, outputs),
-        *call[6:],
-        keep_state,
+    v, coupling = native_routing.route(
+        Routing(
+            u if len(batch) == 1 else _flattened(u, batch, u.shape[len(batch) :]),
+            weight,
+            bias,
+            None if logits is None else _flattened(logits, batch, (inputs, outputs)),
+            None if input_mask is None else _flattened(input_mask, batch, (inputs,)),
+            None if output_mask is None else _flattened(output_mask, batch, (outputs,)),
+            # Options may be numpy scalars.
+            int(call.iterations),
+            call.softmax_over,
+            bool(call.mask_after_softmax),
+            bool(call.detach),
+            bool(call.leaky),
+            call.activation,
+            float(call.squash_k),
+            float(call.eps),
+            bool(call.return_coupling),
+            call.dtype,
+        )
     )
     if len(batch) != 1:
-        v = v.reshape(*batch, outputs, out_dim)
-    return (v, coupling.reshape(*batch, inputs, outputs)) if call.return_coupling else v
+        v = v.view(*batch, outputs, out_dim)
+        coupling = coupling.view(*batch, inputs, outputs) if call.return_coupling else None
+    return (v, coupling) if call.return_coupling else v
+
+
+def _flattened(tensor: Tensor, batch: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
+    """Broadcast to [*batch, *shape], with the batch axes as one."""
+    # The number of axes comes first: comparing unrelated sizes would constrain a dynamic batch.
+    if tensor.dim() != len(batch) + len(shape) or tensor.shape != (*batch, *shape):
+        tensor = tensor.expand(*batch, *shape)
+    return tensor if len(batch) == 1 else tensor.reshape(math.prod(batch), *shape)

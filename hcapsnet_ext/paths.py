@@ -1,19 +1,21 @@
 """Chooses between the kernels and the reference, and says so whenever it is not the kernels."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from hcapsnet_ext.native import binary
+from hcapsnet_ext.native.operators import in_forward_mode
 from hcapsnet_ext.validation import BACKENDS, check_choice
 
-# kMaxCapsuleDim, kMaxCapsules and kMaxPairs in csrc/common/problem.h
-MAX_CAPSULE_DIM, MAX_CAPSULES, MAX_PAIRS = 128, 2**22, 2**30
+MAX_CAPSULE_DIM, MAX_CAPSULES, MAX_PAIRS = (
+    getattr(binary.core, name, sys.maxsize) for name in ("MAX_CAPSULE_DIM", "MAX_CAPSULES", "MAX_PAIRS")
+)
 NVCC_ADVICE = "install the CUDA toolkit (nvcc), then reinstall with `HCAPSNET_CUDA=1 pip install .`"
 
 Function = TypeVar("Function", bound=Callable)
@@ -70,7 +72,11 @@ def size_obstacle(inputs: int, outputs: int, in_dim: int, out_dim: int) -> str:
     """Why the kernels cannot route these sizes; empty if they can."""
     if in_dim > MAX_CAPSULE_DIM or out_dim > MAX_CAPSULE_DIM:
         return f"the kernels take capsule dimensions D and E up to {MAX_CAPSULE_DIM}"
-    if inputs > MAX_CAPSULES or outputs > MAX_CAPSULES or inputs * outputs > MAX_PAIRS:
+    too_many = (inputs > MAX_CAPSULES) | (outputs > MAX_CAPSULES) | (inputs * outputs > MAX_PAIRS)
+    if torch.compiler.is_exporting():
+        # A test would narrow the range of a dynamic I. The operator makes it when the program runs.
+        too_many = torch.fx.experimental.symbolic_shapes.statically_known_true(too_many)
+    if too_many:
         return f"the kernels take up to {MAX_CAPSULES} capsules I or J, and up to {MAX_PAIRS} pairs I·J"
     return ""
 
@@ -91,13 +97,17 @@ def _accept(obstacle: str, backend: str) -> bool:
 
 def runs_natively(tensor: Tensor, backend: str, too_large: str = "") -> bool:
     """Decide for one call. An ONNX file is meant to run without this package, so it gets the reference."""
-    if backend == "reference" or _exporting_to_onnx():
+    if backend == "reference":
         return False
-    obstacle = too_large or device_obstacle(tensor.device.type, tensor.device.index)
-    # An operator would drop the tangents without a word.
-    if not obstacle and forward_ad._current_level >= 0:
+    if (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _exporting_to_onnx():
+        return False
+    if tensor.is_cpu:
+        obstacle = binary.load_failure
+    else:
+        obstacle = device_obstacle("cuda" if tensor.is_cuda else tensor.device.type, tensor.get_device())
+    if not obstacle and in_forward_mode():
         obstacle = "the kernels have no forward-mode derivatives"
-    return _accept(obstacle, backend)
+    return _accept(obstacle or too_large, backend)
 
 
 def routing_path(device: torch.device | str, backend: str = "auto") -> str:

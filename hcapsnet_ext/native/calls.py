@@ -1,7 +1,7 @@
 """Hands tensors to the kernels as raw pointers. torch allocates everything, on the current stream.
 
 Shapes are canonical here: u [B, I, D] with a weight [I, J, E, D] or [1, J or 1, E, D], or votes
-[B, I, J, E] without one; logits [B, I, J]; masks [B, I] and [B, J]. An absent result is an empty tensor.
+[B, I, J, E] without one; logits [B, I, J]; masks [B, I] and [B, J]. An absent result is None.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hcapsnet_ext.native import binary
-from hcapsnet_ext.precision import HALF_DTYPES, without_autocast
+from hcapsnet_ext.precision import HALF_DTYPES
 
 # These follow the enums in csrc/common.
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 0}
@@ -79,26 +79,30 @@ def _round_up(value: int, step: int) -> int:
     return (value + step - 1) // step * step
 
 
-def empty_results(call: Routing, keep_state: bool) -> tuple[Tensor, Tensor, Tensor]:
+def empty_results(call: Routing, keep_state: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Unwritten v, coupling and state."""
     batch, inputs, outputs, _, out_dim = call.sizes()
     new = call.u.new_empty
     return (
         new((batch, outputs, out_dim), dtype=call.dtype),
-        new((batch, inputs, outputs) if call.return_coupling else (0,), dtype=call.dtype),
-        new((call.state_size() if keep_state else 0,), dtype=call.arithmetic()),
+        new((batch, inputs, outputs), dtype=call.dtype) if call.return_coupling else None,
+        new((call.state_size(),), dtype=call.arithmetic()) if keep_state else None,
     )
 
 
-def empty_gradients(call: Routing, wanted: Sequence[bool]) -> list[Tensor]:
+def empty_gradients(call: Routing, wanted: Sequence[bool]) -> list[Tensor | None]:
     """Unwritten gradients of u, weight, bias and logits."""
     return [
-        tensor.new_empty(tensor.shape) if is_wanted and tensor is not None else call.u.new_empty((0,))
-        for tensor, is_wanted in zip(call[:4], wanted, strict=True)
+        _empty_like(tensor) if is_wanted and tensor is not None else None
+        for tensor, is_wanted in zip(call, wanted, strict=False)
     ]
 
 
-def route(call: Routing, keep_state: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def route(call: Routing, keep_state: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
     v, coupling, state = results = empty_results(call, keep_state)
     if v.numel():
         _launch_routing(call, state, {"v": v, "coupling": coupling})
@@ -106,57 +110,60 @@ def route(call: Routing, keep_state: bool) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def route_backward(
-    call: Routing, state: Tensor, grad_v: Tensor, grad_coupling: Tensor | None, wanted: Sequence[bool]
-) -> list[Tensor]:
+    call: Routing, state: Any, grad_v: Tensor, grad_coupling: Tensor | None, wanted: Sequence[bool]
+) -> list[Tensor | None]:
     grad_u, grad_weight, grad_bias, grad_logits = gradients = empty_gradients(call, wanted)
     batch, _, outputs, in_dim, out_dim = call.sizes()
     if batch == 0:
-        return [gradient.zero_() for gradient in gradients]
-    if not state.numel():  # the forward pass was traced or mapped without knowing that gradients would follow
+        return [None if gradient is None else gradient.zero_() for gradient in gradients]
+    if not state.numel():  # the forward pass was exported or mapped
         state = route(call, keep_state=True)[2]
-
-    def new(*shape: int) -> Tensor:
-        return state.new_empty(shape)
+    elif state.data_ptr() % 64:  # moved by a saved-tensor hook
+        state = state.clone()
 
     tensors = {"grad_v": grad_v, "grad_coupling": grad_coupling, "grad_u": grad_u}
-    in_factors = wanted[1] and call.form() != _DENSE
-    if in_factors:
-        rows = batch * (1 if call.detach else 2 * call.iterations - 1)
-        left, right = new(rows, outputs, out_dim), new(rows, outputs, in_dim)
-        tensors.update(weight_left=left, weight_right=right)
-    else:
+    in_factors = call.form() != _DENSE
+    if not in_factors:
         tensors["grad_weight"] = grad_weight
-    if wanted[2]:
-        tensors["grad_bias"] = bias_by_sample = new(batch, outputs, out_dim)
-    if wanted[3]:
-        tensors["grad_logits"] = wide_logits = grad_logits.to(state.dtype)
+    elif grad_weight is not None:
+        matrices = grad_weight.shape[1]
+        rows = batch * (1 if call.detach else 2 * call.iterations - 1) * (outputs // matrices)
+        tensors["weight_left"] = left = state.new_empty((rows, matrices, out_dim))
+        tensors["weight_right"] = right = state.new_empty((rows, matrices, in_dim))
+    if grad_bias is not None:
+        tensors["grad_bias"] = bias_by_sample = state.new_empty((batch, outputs, out_dim))
+    if grad_logits is not None:
+        tensors["grad_logits"] = wide_logits = _widened(grad_logits, state)
     _launch_routing(call, state, tensors)
 
-    if in_factors:
-        matrices = grad_weight.shape[1]
-        left, right = left.view(-1, matrices, out_dim), right.view(-1, matrices, in_dim)
-        with without_autocast(left):
-            grad_weight.copy_(left.permute(1, 2, 0) @ right.transpose(0, 1))
-    if wanted[2]:
+    if in_factors and grad_weight is not None:
+        wide_weight = _widened(grad_weight, state)
+        torch.bmm(left.permute(1, 2, 0), right.transpose(0, 1), out=wide_weight[0])  # out= escapes autocast
+        if wide_weight is not grad_weight:
+            grad_weight.copy_(wide_weight)
+    if grad_bias is not None:
         grad_bias.copy_(bias_by_sample.sum(0))
-    if wanted[3] and wide_logits is not grad_logits:
+    if grad_logits is not None and wide_logits is not grad_logits:
         grad_logits.copy_(wide_logits)
     return gradients
 
 
+def _widened(gradient: Tensor, state: Tensor) -> Tensor:
+    """Where to write a gradient in the type of the arithmetic: itself, if it has that type."""
+    return gradient if gradient.dtype == state.dtype else state.new_empty(gradient.shape)
+
+
 def squash(s: Tensor, grad_v: Tensor | None, activation: str, squash_k: float, eps: float) -> Tensor:
     """The activation over the last axis or, given grad_v, its backward."""
-    result = s.new_empty(s.shape)
-    if s.numel():
+    result = _empty_like(s)
+    if count := s.numel():
         dim = s.shape[-1]
-        problem = binary.require().SquashProblem(
-            s.numel() // dim, dim, _ACTIVATIONS[activation], squash_k, eps
-        )
+        problem = binary.require().SquashProblem(count // dim, dim, _ACTIVATIONS[activation], squash_k, eps)
         _launch("squash", problem, s, {"s": s, "grad_v": grad_v, "result": result})
     return result
 
 
-def _launch_routing(call: Routing, state: Tensor, tensors: dict[str, Tensor | None]) -> None:
+def _launch_routing(call: Routing, state: Tensor | None, tensors: dict[str, Tensor | None]) -> None:
     u, logits = call.u, call.logits
     problem = binary.require().Problem(
         call.form(),
@@ -171,14 +178,15 @@ def _launch_routing(call: Routing, state: Tensor, tensors: dict[str, Tensor | No
         call.leaky,
         call.return_coupling,
     )
-    problem.allow_tf32 = call.dtype in HALF_DTYPES or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    # torch.backends.cuda.matmul.fp32_precision, at a fraction of its cost
+    if call.dtype in HALF_DTYPES or torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32":
+        problem.allow_tf32 = True
     if logits is not None:
         problem.logits = (logits.data_ptr(), _DTYPES[logits.dtype])
         strides = logits.stride()
         problem.logits_sample_stride, problem.logits_input_stride, problem.logits_output_stride = strides
-    if state.data_ptr() % 64:  # sliced by vmap, or moved by a saved-tensor hook
-        state = state.clone()
-    problem.state_bytes = state.nbytes
+    if state is not None:
+        problem.state_bytes = state.nbytes
     tensors.update(u=u, weight=call.weight, bias=call.bias, state=state)
     tensors.update(input_mask=call.input_mask, output_mask=call.output_mask)
 
@@ -194,7 +202,7 @@ def _launch_routing(call: Routing, state: Tensor, tensors: dict[str, Tensor | No
 def _launch(name: str, problem: Any, like: Tensor, tensors: dict[str, Tensor | None], *more: Any) -> None:
     alive = []
     for field, tensor in tensors.items():
-        if tensor is not None and tensor.numel():
-            alive.append(tensor.contiguous())
-            setattr(problem, field, (alive[-1].data_ptr(), _DTYPES[tensor.dtype]))
+        if tensor is not None:
+            alive.append(tensor := tensor.contiguous())
+            setattr(problem, field, (tensor.data_ptr(), _DTYPES[tensor.dtype]))
     binary.run(name, problem, like.get_device(), *more)

@@ -1,13 +1,17 @@
-"""The routing's two operators: the whole forward loop, and the whole backward loop."""
+"""The routing's two operators: the whole forward loop, and the whole backward loop.
 
-from collections.abc import Callable, Sequence
+An operator cannot return None, so there an absent result is an empty tensor. Given an empty state, the
+backward pass runs the forward pass again.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hcapsnet_ext import reference
-from hcapsnet_ext.native import calls, operators
+from hcapsnet_ext.native import calls, guards, operators
 from hcapsnet_ext.native.calls import Routing
 from hcapsnet_ext.paths import warn_once
 from hcapsnet_ext.precision import without_autocast
@@ -18,6 +22,19 @@ _ARGUMENTS = (
     "float squash_k, float eps, bool return_coupling, ScalarType dtype"
 )
 _COUNT, _TENSORS, _DIFFERENTIABLE = len(Routing._fields), 6, 4
+_PER_SAMPLE = (0, 3, 4, 5)  # u, logits and the masks
+
+
+def route(call: Routing) -> tuple[Tensor, Any]:
+    """Run the kernels on checked arguments. Returns v and, if the call asks for it, the coupling."""
+    differentiated = _is_differentiated(call)
+    if not operators.can_bypass(*call[:_TENSORS]):
+        # Exported programs mostly serve inference, and would keep a state on every call.
+        exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        return _forward_operator(*call, differentiated and not exporting)[:2]
+    if differentiated:
+        return HcapsnetEagerRoute.apply(*call[:_DIFFERENTIABLE], call)
+    return calls.route(call, keep_state=False)[:2]
 
 
 def run_reference(call: Routing) -> Any:
@@ -28,8 +45,65 @@ def run_reference(call: Routing) -> Any:
     return reference.dynamic_routing(call.u, call.weight, **options)
 
 
+class HcapsnetEagerRoute(torch.autograd.Function):
+    """What the operator does, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        call = arguments[-1]
+        v, coupling, state = calls.route(call, keep_state=True)
+        _save(ctx, call, state)
+        return v, coupling
+
+    @staticmethod
+    def backward(ctx: Any, grad_v: Tensor | None, grad_coupling: Tensor | None) -> Any:
+        return *_gradients(ctx, grad_v, grad_coupling), None
+
+
 def _call(arguments: Sequence[Any]) -> Routing:
     return Routing._make(arguments[:_COUNT])
+
+
+def _is_differentiated(arguments: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in arguments[:_DIFFERENTIABLE]:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _filled(call: Routing, results: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    return tuple(_nothing(call) if result is None else result for result in results)
+
+
+def _nothing(call: Routing) -> Tensor:
+    return call.u.new_empty((0,), dtype=call.arithmetic())
+
+
+def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    call = _call(arguments)
+    guards.check_forward(call)
+    return _filled(call, calls.route(call, arguments[_COUNT]))
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    call = _call(arguments)
+    guards.check_tensors(call)
+    return _filled(call, calls.empty_results(call, arguments[_COUNT]))
+
+
+def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    call = _call(arguments)
+    state, grad_v, grad_coupling, *wanted = arguments[_COUNT:]
+    guards.check_backward(call, state, grad_v, grad_coupling)
+    return _filled(call, calls.route_backward(call, state, grad_v, grad_coupling, wanted))
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    call = _call(arguments)
+    state, grad_v, grad_coupling, *wanted = arguments[_COUNT:]
+    guards.check_tensors(call, state, grad_v, grad_coupling)
+    return _filled(call, calls.empty_gradients(call, wanted))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], *tensors: Tensor | None) -> None:
@@ -40,24 +114,31 @@ def _save(ctx: Any, inputs: Sequence[Any], *tensors: Tensor | None) -> None:
 
 def _restore(ctx: Any) -> tuple[Routing, tuple[Any, ...]]:
     saved = ctx.saved_tensors
-    return Routing._make((*saved[:_TENSORS], *ctx.options)), saved[_TENSORS:]
+    return Routing._make(saved[:_TENSORS] + ctx.options), saved[_TENSORS:]
 
 
-def _setup_route(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def _setup_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     _, coupling, state = output
     _save(ctx, inputs, state)
     ctx.mark_non_differentiable(*((state,) if _call(inputs).return_coupling else (coupling, state)))
 
 
-def _differentiate_route(ctx: Any, grad_v: Tensor | None, grad_coupling: Tensor | None, _: Any) -> Any:
+def _gradients(ctx: Any, grad_v: Tensor | None, grad_coupling: Tensor | None) -> list[Tensor | None]:
     call, (state,) = _restore(ctx)
     if grad_v is None:
         batch, _, outputs, _, out_dim = call.sizes()
         grad_v = call.u.new_zeros((batch, outputs, out_dim), dtype=call.dtype)
+    given = (state, grad_v, grad_coupling if call.return_coupling else None)
     wanted = ctx.needs_input_grad[:_DIFFERENTIABLE]
-    gradients = route_backward(*call, state, grad_v, grad_coupling if call.return_coupling else None, *wanted)
-    chosen = [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True)]
-    return (*chosen, *[None] * (_COUNT + 1 - _DIFFERENTIABLE))
+    if not torch.is_grad_enabled() and operators.can_bypass(*call[:_TENSORS], *given):
+        guards.check_backward(call, *given)  # a hook, or Module.to, may have changed what was saved
+        return calls.route_backward(call, *given, wanted)
+    gradients = _backward_operator(*call, *given, *wanted)
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True)]
+
+
+def _differentiate_forward(ctx: Any, grad_v: Tensor | None, grad_coupling: Tensor | None, _: Any) -> Any:
+    return *_gradients(ctx, grad_v, grad_coupling), *[None] * (_COUNT + 1 - _DIFFERENTIABLE)
 
 
 def _setup_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -90,56 +171,61 @@ def _differentiate_backward(ctx: Any, *grad_gradients: Tensor | None) -> Any:
     return tuple(results)
 
 
-def _map_one_by_one(operator: Callable[..., Any], size: int, dims: Sequence[Any], arguments: Any) -> Any:
-    pairs = list(zip(arguments, dims, strict=True))
-    results = [
-        operator(*(value if dim is None else value.select(dim, index) for value, dim in pairs))
-        for index in range(size)
+def _map_one_by_one(
+    operator: Any, size: int, dims: Sequence[Any], arguments: Sequence[Any], count: int
+) -> list[Tensor]:
+    """Call the operator for each index of the mapped axis, and stack its first ``count`` results."""
+
+    def select(value: Any, dim: int | None, index: int) -> Any:
+        if dim is None:
+            return value
+        # An empty axis needs one call all the same, for the shapes of the results.
+        return value.select(dim, index) if size else value.new_zeros(value.movedim(dim, 0).shape[1:])
+
+    rows = [
+        operator(*[select(value, dim, index) for value, dim in zip(arguments, dims, strict=True)])
+        for index in range(max(size, 1))
     ]
-    return tuple(torch.stack(parts) for parts in zip(*results, strict=True)), 0
+    return [torch.stack([row[index] for row in rows])[:size] for index in range(count)]
 
 
-def _map_route(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-    operator, size = torch.ops.hcapsnet.route.default, info.batch_size
-    if arguments[_COUNT] or dims[1] is not None or dims[2] is not None:
-        return _map_one_by_one(operator, size, dims, arguments)
-    # With one weight and no state to keep, the mapped axis is more batch.
-    merged = list(arguments)
-    for index in (0, 3, 4, 5):
-        if merged[index] is not None:
-            merged[index] = operators.mapped_first(merged[index], dims[index], size).flatten(0, 1)
-    batch = operators.mapped_first(arguments[0], dims[0], size).shape[:2]
-    v, coupling, state = operator(*merged)
-    if _call(arguments).return_coupling:
-        return (v.unflatten(0, batch), coupling.unflatten(0, batch), state), (0, 0, None)
-    return (v.unflatten(0, batch), coupling, state), (0, None, None)
+def _map_forward(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
+    # A state cannot be cut into samples, so a transform above this one gets none. One below keeps its own.
+    call = _call(arguments)
+    keep_state, count = _is_differentiated(call), 1 + call.return_coupling
+    if dims[1] is None and dims[2] is None:  # with one weight and bias, the mapped axis is more batch
+        merged = list(call)
+        for index in _PER_SAMPLE:
+            if arguments[index] is not None:
+                mapped = operators.mapped_first(arguments[index], dims[index], info.batch_size)
+                batch, merged[index] = mapped.shape[:2], mapped.flatten(0, 1)
+        results = [result.unflatten(0, batch) for result in _forward_operator(*merged, keep_state)[:count]]
+    else:
+        results = _map_one_by_one(_forward_operator, info.batch_size, dims, (*call, keep_state), count)
+    if call.return_coupling:
+        return (*results, _nothing(call)), (0, 0, None)
+    return (*results, _nothing(call), _nothing(call)), (0, None, None)
 
 
 def _map_backward(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-    return _map_one_by_one(torch.ops.hcapsnet.route_backward.default, info.batch_size, dims, arguments)
+    gradients = _map_one_by_one(_backward_operator, info.batch_size, dims, arguments, _DIFFERENTIABLE)
+    return tuple(gradients), (0,) * _DIFFERENTIABLE
 
 
-# (*Routing, keep_state) -> (v, coupling, state)
-route = operators.define(
-    f"route({_ARGUMENTS}, bool keep_state) -> (Tensor, Tensor, Tensor)",
-    kernel=lambda *arguments: calls.route(_call(arguments), arguments[_COUNT]),
-    fake=lambda *arguments: calls.empty_results(_call(arguments), arguments[_COUNT]),
-    setup_context=_setup_route,
-    backward=_differentiate_route,
-    vmap=_map_route,
+_forward_operator = operators.define(
+    f"route({_ARGUMENTS}, bool keep_state) -> (Tensor v, Tensor coupling, Tensor state)",
+    kernel=_run_forward,
+    fake=_fake_forward,
+    setup_context=_setup_forward,
+    backward=_differentiate_forward,
+    vmap=_map_forward,
 )
 
-
-def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    state, grad_v, grad_coupling, *wanted = arguments[_COUNT:]
-    return tuple(calls.route_backward(_call(arguments), state, grad_v, grad_coupling, wanted))
-
-
-route_backward = operators.define(
-    f"route_backward({_ARGUMENTS}, Tensor state, Tensor grad_v, Tensor? grad_coupling, "
-    "bool wants_u, bool wants_weight, bool wants_bias, bool wants_logits) -> (Tensor, Tensor, Tensor, Tensor)",
+_backward_operator = operators.define(
+    f"route_backward({_ARGUMENTS}, Tensor state, Tensor grad_v, Tensor? grad_coupling, bool wants_u, "
+    "bool wants_weight, bool wants_bias, bool wants_logits) -> (Tensor, Tensor, Tensor, Tensor)",
     kernel=_run_backward,
-    fake=lambda *arguments: tuple(calls.empty_gradients(_call(arguments), arguments[-_DIFFERENTIABLE:])),
+    fake=_fake_backward,
     setup_context=_setup_backward,
     backward=_differentiate_backward,
     vmap=_map_backward,

@@ -7,9 +7,42 @@ import torch
 from torch import Tensor
 
 from hcapsnet_ext import reference
-from hcapsnet_ext.native import calls, operators
+from hcapsnet_ext.native import calls, guards, operators
 
 _OPTIONS = "str activation, float squash_k, float eps"
+
+
+def squash(s: Tensor, *options: Any) -> Tensor:
+    """Run the kernel on checked arguments. The options are activation, squash_k and eps."""
+    if not operators.can_bypass(s):
+        return _forward_operator(s, *options)
+    if s.requires_grad and torch.is_grad_enabled():
+        return HcapsnetEagerSquash.apply(s, options)
+    return calls.squash(s, None, *options)
+
+
+class HcapsnetEagerSquash(torch.autograd.Function):
+    """What the operator does, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, s: Tensor, options: tuple[Any, ...]) -> Tensor:
+        ctx.save_for_backward(s)
+        ctx.options = options
+        return calls.squash(s, None, *options)
+
+    @staticmethod
+    def backward(ctx: Any, grad_v: Tensor) -> Any:
+        return _differentiate_forward(ctx, grad_v)[:2]
+
+
+def _run(s: Tensor, grad_v: Tensor | None, activation: str, squash_k: float, eps: float) -> Tensor:
+    guards.check_squash(s, grad_v, activation)
+    return calls.squash(s, grad_v, activation, squash_k, eps)
+
+
+def _fake(s: Tensor, grad_v: Tensor | None, activation: str, *_: float) -> Tensor:
+    guards.check_squash(s, grad_v, activation)
+    return s.new_empty(s.shape)
 
 
 def _setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -17,8 +50,10 @@ def _setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.options = inputs[-3:]
 
 
-def _differentiate_squash(ctx: Any, grad_v: Tensor) -> Any:
-    return squash_backward(*ctx.saved_tensors, grad_v, *ctx.options), None, None, None
+def _differentiate_forward(ctx: Any, grad_v: Tensor) -> Any:
+    (s,) = ctx.saved_tensors
+    run = _backward_operator if torch.is_grad_enabled() or not operators.can_bypass(s, grad_v) else _run
+    return run(s, grad_v, *ctx.options), None, None, None
 
 
 def _differentiate_backward(ctx: Any, grad_gradient: Tensor) -> Any:
@@ -38,20 +73,20 @@ def _map(operator: Any, info: Any, dims: Sequence[Any], arguments: Sequence[Any]
     return operator(*tensors, *arguments[-3:]), 0
 
 
-squash = operators.define(
+_forward_operator: Any = operators.define(
     f"squash(Tensor s, {_OPTIONS}) -> Tensor",
-    kernel=lambda s, *options: calls.squash(s, None, *options),
-    fake=lambda s, *_: s.new_empty(s.shape),
+    kernel=lambda s, *options: _run(s, None, *options),
+    fake=lambda s, *options: _fake(s, None, *options),
     setup_context=_setup,
-    backward=_differentiate_squash,
-    vmap=lambda info, dims, *arguments: _map(torch.ops.hcapsnet.squash, info, dims, arguments),
+    backward=_differentiate_forward,
+    vmap=lambda info, dims, *arguments: _map(_forward_operator, info, dims, arguments),
 )
 
-squash_backward = operators.define(
+_backward_operator: Any = operators.define(
     f"squash_backward(Tensor s, Tensor grad_v, {_OPTIONS}) -> Tensor",
-    kernel=calls.squash,
-    fake=lambda s, *_: s.new_empty(s.shape),
+    kernel=_run,
+    fake=_fake,
     setup_context=_setup,
     backward=_differentiate_backward,
-    vmap=lambda info, dims, *arguments: _map(torch.ops.hcapsnet.squash_backward, info, dims, arguments),
+    vmap=lambda info, dims, *arguments: _map(_backward_operator, info, dims, arguments),
 )

@@ -1,0 +1,133 @@
+"""Streams, devices and graphs. All but the first test need a GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from citizens import DenseWithOptions, Squash, assert_near, assert_same, one_step, step
+
+from hcapsnet_ext import dynamic_routing
+from hcapsnet_ext.native import binary
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+LONG_PAUSE = 200_000_000  # GPU clock cycles
+
+
+def test_a_launch_gets_its_devices_stream_and_restores_the_current_device(monkeypatch):
+    current, seen = [0], []
+
+    def exchange(device):
+        previous, current[0] = current[0], device
+        return previous
+
+    def failing_launch(problem, device, stream):
+        seen.append((current[0], device, stream))
+        raise RuntimeError("launch failed")
+
+    monkeypatch.setattr(binary, "core", SimpleNamespace(CUDA_VERSION="13.0", squash_cuda=failing_launch))
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    # A CPU build of torch lacks this function; a CUDA build must have it.
+    has_cuda = torch.backends.cuda.is_built()
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 100 + device, raising=has_cuda)
+    with pytest.raises(RuntimeError, match="launch failed"):
+        binary.run("squash", None, 1)
+    assert (seen, current) == ([(1, 1, 101)], [0])
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_step_never_waits_for_the_gpu(kind, launches, dtype):
+    native, plain = kind.twins(dtype, "cuda")
+    inputs = native.sample()
+    expected = step(plain, inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = step(native, inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(results, expected)
+    assert launches == one_step(kind)
+
+
+@needs_gpu
+def test_graph_capture_and_replay(kind, launches):
+    native, plain = kind.twins(torch.float32, "cuda")
+    static = native.sample()
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(native, static)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        results = step(native, static)
+    for _ in range(2):
+        inputs = native.sample()
+        for target, tensor in zip(static, inputs, strict=True):
+            target.copy_(tensor)
+        graph.replay()
+        assert_same(results, step(plain, inputs))
+    assert launches == 2 * one_step(kind)
+
+
+@needs_gpu
+def test_a_side_stream_orders_the_kernels(kind):
+    native, plain = kind.twins(torch.float32, "cuda")
+    first, *others = inputs = native.sample()
+    late, side = torch.zeros_like(first), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        torch.cuda.synchronize()
+        step(native, [late, *others])  # loading kernels and first allocations may synchronise
+        torch.cuda._sleep(LONG_PAUSE)  # a kernel on any other stream would run first, and read zeros
+        results = step(native, [late.copy_(first), *others])
+    side.synchronize()
+    assert_same(results, step(plain, inputs))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_other_than_the_current_one(kind, launches):
+    native, plain = kind.twins(torch.float32, "cuda:1")
+    inputs = native.sample()
+    with torch.cuda.device(0):
+        results = step(native, inputs)
+        assert torch.cuda.current_device() == 0
+    assert_same(results, step(plain, inputs))
+    assert launches == one_step(kind)
+
+
+@needs_gpu
+def test_tensors_on_two_devices_are_refused():
+    with pytest.raises(ValueError, match="weight is on cpu"):
+        dynamic_routing(torch.ones(2, 5, 4, device="cuda"), torch.ones(5, 3, 2, 4))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_cuda_autocast(kind, launches, dtype):
+    native, plain = kind.twins(torch.float32, "cuda")
+    inputs = native.sample()
+    with torch.autocast("cuda", dtype):
+        results, expected = step(native, inputs), step(plain, inputs)
+    assert results[0].dtype == (torch.float32 if kind is Squash else dtype)
+    assert launches == one_step(kind)
+    assert_near(results, expected, 16 * torch.finfo(dtype).eps)  # the products are rounded to tf32 as well
+
+
+@needs_gpu
+def test_offloading_saved_tensors(kind):
+    native, plain = kind.twins(torch.float32, "cuda")
+    inputs = native.sample()
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        results = step(native, inputs)
+    assert_same(results, step(plain, inputs))
+
+
+@needs_gpu
+def test_inductor_with_cuda_graphs(launches):
+    native, plain = DenseWithOptions.twins(torch.float32, "cuda")
+    model = torch.compile(native, mode="reduce-overhead", fullgraph=True)
+    for _ in range(5):
+        inputs = native.sample()
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(step(model, inputs), step(plain, inputs))
+    assert 0 < launches.count("backward") < 5  # the later steps were replayed

@@ -1,0 +1,169 @@
+"""When the reference runs, what is said about it, and the diagnosis."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from citizens import Dense, assert_same, step
+from torch._subclasses import FakeTensorMode
+
+from hcapsnet_ext import (
+    SlowPathWarning,
+    build_info,
+    dynamic_routing,
+    paths,
+    reference,
+    route_votes,
+    routing_path,
+    squash,
+)
+from hcapsnet_ext.diagnosis import diagnose
+from hcapsnet_ext.native import binary
+
+
+def assert_falls_back_once(run, reason):
+    with pytest.warns(SlowPathWarning, match=reason) as said:
+        results = run("auto"), run("auto")
+    assert len(said) == 1
+    with pytest.raises(RuntimeError, match=reason):
+        run("native")
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "reason"),
+    [
+        (dynamic_routing, [(2, 3, paths.MAX_CAPSULE_DIM + 1), (3, 2, 2, paths.MAX_CAPSULE_DIM + 1)], "dimen"),
+        (dynamic_routing, [(2, 3, 2), (3, 2, paths.MAX_CAPSULE_DIM + 1, 2)], "dimensions"),
+        (route_votes, [(2, 3, 2, paths.MAX_CAPSULE_DIM + 1)], "dimensions"),
+        (route_votes, [(0, paths.MAX_CAPSULES + 1, 1, 1)], "capsules I or J"),
+        (route_votes, [(0, 1, paths.MAX_CAPSULES + 1, 1)], "capsules I or J"),
+        (route_votes, [(0, paths.MAX_PAIRS // 2**10 + 1, 2**10, 1)], "pairs"),
+    ],
+)
+def test_sizes_past_the_limits(launches, function, shapes, reason):
+    tensors = [torch.randn(shape) for shape in shapes]
+    v = assert_falls_back_once(lambda backend: function(*tensors, backend=backend), reason)
+    assert_same(v, function(*tensors, backend="reference"))
+    assert launches == []
+
+
+def test_the_largest_capsules_run_natively(launches):
+    dim = paths.MAX_CAPSULE_DIM
+    u, weight = torch.randn(2, 3, dim).double(), torch.randn(3, 2, dim, dim).double() / dim
+    assert_same(dynamic_routing(u, weight), dynamic_routing(u, weight, backend="reference"))
+    assert launches == ["forward"]
+
+
+def test_other_devices(monkeypatch, launches):
+    # Tensors can claim a device that this torch lacks, but not be indexed there.
+    monkeypatch.setattr(reference, "dynamic_routing", lambda u, weight, **_: ("reference", u.device.type))
+    with FakeTensorMode():
+        u, weight = torch.empty(2, 5, 4, device="xpu"), torch.empty(5, 3, 2, 4, device="xpu")
+        s = assert_falls_back_once(lambda backend: squash(u, backend=backend), "no kernels for xpu")
+        assert dynamic_routing(s, weight) == ("reference", "xpu")
+    assert assert_falls_back_once(lambda backend: routing_path("mps", backend), "mps") == "reference"
+    assert (routing_path("cpu"), routing_path("cpu", "reference"), launches) == ("cpu", "reference", [])
+
+
+def fail_with(error):
+    def import_module(name):
+        raise error
+
+    return import_module
+
+
+@pytest.mark.parametrize(
+    ("import_module", "reason"),
+    [
+        (fail_with(ModuleNotFoundError()), "not been built"),
+        (fail_with(ImportError("undefined symbol")), "undefined symbol"),
+        (lambda name: SimpleNamespace(INTERFACE=binary.INTERFACE - 1, __file__="old.so"), "another version"),
+    ],
+)
+def test_a_missing_broken_or_stale_binary(monkeypatch, launches, import_module, reason):
+    with monkeypatch.context() as patch:
+        patch.setattr(importlib, "import_module", import_module)
+        core, failure = binary._load()
+    monkeypatch.setattr(binary, "core", core)
+    monkeypatch.setattr(binary, "load_failure", failure)
+    _, plain = Dense.twins()
+    inputs = plain.sample()
+
+    def run(backend):
+        model = Dense(backend).double()
+        model.load_state_dict(plain.state_dict())
+        return step(model, inputs)
+
+    assert_same(assert_falls_back_once(run, reason), step(plain, inputs))
+    with pytest.raises(RuntimeError, match=reason):
+        torch.ops.hcapsnet.squash(inputs[0], "squash", 1.0, 0.0)
+    lines, well = diagnose()
+    assert not well and reason in lines[-1] and "pip install" in lines[-1]
+    assert (build_info()["native"], build_info()["cuda"], launches) == (False, False, [])
+
+
+def test_importing_needs_no_binary_and_loads_no_compiler():
+    script = """
+import sys, torch
+sys.modules["hcapsnet_ext._core"] = None
+import hcapsnet_ext
+print(hcapsnet_ext.RoutingCapsules(5, 4, 3, 2)(torch.ones(5, 4)).shape, "torch._dynamo" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == "torch.Size([3, 2]) False"
+    assert "SlowPathWarning" in done.stderr and "not been built" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "capability", "failure", "reason"),
+    [
+        ("", (9, 0), "", "no CUDA kernels"),
+        ("13.0", (7, 5), "", "this GPU has 7.5"),
+        ("13.0", (9, 0), "driver too old", "driver too old; update the driver"),
+    ],
+)
+def test_gpus_that_cannot_run_the_kernels(monkeypatch, nvcc, capability, failure, reason):
+    monkeypatch.setattr(binary, "core", SimpleNamespace(CUDA_VERSION=nvcc, cuda_obstacle=lambda _: failure))
+    monkeypatch.setattr(paths, "_cuda_obstacle", paths._cuda_obstacle.__wrapped__)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
+    assert assert_falls_back_once(lambda backend: routing_path("cuda:0", backend), reason) == "reference"
+
+
+def test_build_info():
+    info = build_info()
+    assert info["native"] is True and info["path"] == binary.core.__file__
+    assert info["cpu_isa"] in ("baseline", "avx2", "avx512")
+    assert info["cuda"] is bool(info["cuda_architectures"]) is (info["cuda_version"] is not None)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_diagnose_tries_the_kernels(launches, mode):
+    with mode():
+        lines, well = diagnose()
+    assert well and launches[:2] == ["forward", "backward"]
+    assert any(line.startswith("cpu (") and "agree with the reference" in line for line in lines)
+
+
+def test_diagnose_notices_wrong_results(monkeypatch):
+    run = binary.run
+
+    def run_with_the_wrong_weight(kernel, problem, *more):
+        zeros = torch.zeros(2**16, device=more[0] if more[0] >= 0 else "cpu")
+        problem.weight = (zeros.data_ptr(), 0)
+        run(kernel, problem, *more)
+
+    monkeypatch.setattr(binary, "run", run_with_the_wrong_weight)
+    lines, well = diagnose()
+    assert not well and any("wrong results" in line for line in lines)
+
+
+def test_the_package_is_marked_as_typed():
+    assert Path(paths.__file__).with_name("py.typed").is_file()
