@@ -39,9 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = shared.settings(arguments) | ({} if arguments.epochs is None else {"epochs": arguments.epochs})
     limits = {name: value for name, value in shared.data_options(arguments).items() if name != "data_dir"}
 
-    from hcapsnet.reproduce.plots import write_plots
     from hcapsnet.reproduce.study import Budget, Study, Trial
-    from hcapsnet.reproduce.write import datasets_of, write_table
+    from hcapsnet.reproduce.write import write_table
 
     budget = Budget(settings, limits)
     study = Study(arguments.out, budget, data_dirs, arguments.device, arguments.backend, arguments.quiet)
@@ -63,8 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise
     for name in arguments.tables:
         write_table(study, name)  # the figures are safe before the pictures read any data
-        pictures = [(d, path) for d in datasets_of(study, name) for path in write_plots(study, name, d)]
-        page = write_table(study, name, pictures)
+    for name in arguments.tables:
+        page = write_table(study, name, illustrated=True)
         print(f"Wrote {page} and {page.with_suffix('.csv')}")
     return 1 if failures else 0
 

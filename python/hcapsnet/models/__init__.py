@@ -13,6 +13,10 @@ DEFAULT_MODEL = "h-capsnet"
 # Name -> "module:class" inside this package. Checkpoints store the name, so it never changes.
 MODELS = {
     "h-capsnet": "hcapsnet:HCapsNet",
+    "capsnet": "capsnet:CapsNet",
+    "b-cnn": "b_cnn:BCnn",
+    "condition-cnn": "condition_cnn:ConditionCnn",
+    "hd-cnn": "hd_cnn:HdCnn",
 }
 
 

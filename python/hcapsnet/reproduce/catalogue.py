@@ -1,7 +1,7 @@
 """The tables that `hcapsnet reproduce` knows, and the training run behind each of their rows."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hcapsnet.models import DEFAULT_MODEL
@@ -35,6 +35,7 @@ class Table:
     datasets: tuple[str, ...]
     other_datasets: tuple[str, ...] = ()  # run only when named
     shows_reconstructions: bool = False
+    shows_layers: bool = False
     remark: str = ""
 
 
@@ -102,7 +103,7 @@ _XI = {
     ),
     "exponential": _xi("exponential activation", activation="exponential"),
     "none-of-the-above": _xi("a none-of-the-above class", none_of_the_above=True),
-    "stacked-naive": _xi("an extra capsule layer, naive", stacked_layers=1, stacking="naive"),
+    "stacked-naive": _xi("an extra capsule layer, naive", stacked_layers=1, rescale=False),
     "stacked": _xi("an extra capsule layer, rescaled", stacked_layers=1),
 }
 _XI_LONG = {f"{name}-50": _for_50_epochs(row) for name, row in _XI_ALSO_LONG.items()}
@@ -114,6 +115,7 @@ ROWS = {
     **_READINGS,
     **_XI,
     **_XI_LONG,
+    "rescaled": _xi("no extra layer, rescaled", rescale=True),
     "fast": Row("H-CapsNet, recipe fast", recipe="fast"),
 }
 
@@ -132,7 +134,7 @@ def _of_h_capsnet(title: str, rows: Mapping[str, Row], columns: tuple[str, ...],
     return Table(title, tuple({"h-capsnet": None, **rows}), columns, _ALL_DATASETS, remark=remark)
 
 
-def _of_xi(title: str, rows: Mapping[str, Row]) -> Table:
+def _of_xi(title: str, rows: Iterable[str]) -> Table:
     others = ("fashion-mnist", "mnist")
     return Table(title, tuple(rows), ("fine accuracy",), ("cifar10",), others, shows_reconstructions=True)
 
@@ -152,6 +154,10 @@ TABLES = {
     "readings": _of_h_capsnet("H-CapsNet where its paper and its code differ", _READINGS, _ACCURACY),
     "xi": _of_xi("The CapsNet variants of Xi, Bing and Jin, 25 epochs", _XI),
     "xi-50": _of_xi("The CapsNet variants of Xi, Bing and Jin, 50 epochs", _XI_LONG),
+    "stacking": replace(
+        _of_xi("CapsNet with an extra capsule layer", ("baseline", "stacked", "stacked-naive", "rescaled")),
+        shows_layers=True,
+    ),
     "recipes": Table(
         "H-CapsNet's paper and fast recipes",
         ("h-capsnet", "fast"),

@@ -3,58 +3,61 @@
 import io
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional
 
-from hcapsnet.data import load_test_split
+from hcapsnet.data import Split, load_test_split
 from hcapsnet.report import plot_by_epoch
 from hcapsnet.reproduce.catalogue import TABLES
+from hcapsnet.reproduce.layers import describe_layers
 from hcapsnet.reproduce.study import Study
 from hcapsnet.runs.classifier import load
 from hcapsnet.runs.folder import RunFolder, write_atomically
 
-_EXAMPLES = 10
 
-
-def write_plots(study: Study, name: str, dataset: str) -> list[Path]:
-    """Draw the lowest seed of each finished row of a table."""
+def illustrate(study: Study, name: str, dataset: str) -> list[str]:
+    """Write pictures of each finished row's lowest seed, and return Markdown to go below the table."""
     table = TABLES[name]
     runs = {row: seeds[min(seeds)] for row in table.rows if (seeds := study.finished(dataset, row))}
     if not runs:
         return []
     histories = {row: folder.read_history() for row, folder in runs.items()}
-    drawn = {"accuracy": plot_by_epoch(histories, "accuracy")}
+    drawn, paragraphs = {"accuracy": plot_by_epoch(histories, "accuracy")}, []
     if table.shows_reconstructions:
-        drawn["reconstructions"] = _rows_of_images(_reconstructions(study, dataset, runs))
+        examples = _examples(study, dataset, next(iter(runs.values())))
+        drawn["reconstructions"] = _rows_of_images(_reconstructions(examples, runs))
+        paragraphs += describe_layers(examples, runs) if table.shows_layers else []
     else:
         drawn["loss-weights"] = plot_by_epoch(histories, "level_weights")
-    paths = []
     for kind, figure in drawn.items():
-        content = io.BytesIO()
+        content, file = io.BytesIO(), f"{name}-{dataset}-{kind}.png"
         figure.savefig(content, format="png")
-        paths.append(study.out / f"{name}-{dataset}-{kind}.png")
-        write_atomically(paths[-1], content.getbuffer())
-    return paths
+        write_atomically(study.out / file, content.getbuffer())
+        paragraphs.append(f"![{kind}]({file})")
+    return paragraphs
+
+
+def _examples(study: Study, dataset: str, run: RunFolder) -> Split:
+    """One test image of each class."""
+    config = run.read_config()
+    folder = study.data_options(dataset).data_dir or config.data.options.data_dir
+    options = replace(config.data.options, data_dir=folder, test_limit=config.hierarchy.sizes[-1])
+    return load_test_split(dataset, options, config.hierarchy, config.image_shape, trained_on=True)[0]
 
 
 @torch.no_grad()
-def _reconstructions(study: Study, dataset: str, runs: Mapping[str, RunFolder]) -> dict[str, Tensor]:
-    """One test image of each class, and what each run draws from its longest capsule."""
-    config = next(iter(runs.values())).read_config()
-    folder = study.data_options(dataset).data_dir or config.data.options.data_dir
-    options = replace(config.data.options, data_dir=folder, test_limit=_EXAMPLES)
-    split, _ = load_test_split(dataset, options, config.hierarchy, config.image_shape, trained_on=True)
-    pixels = split.images(range(len(split)))
+def _reconstructions(examples: Split, runs: Mapping[str, RunFolder]) -> dict[str, Tensor]:
+    """The images, and what each run draws from the capsule of its answer."""
+    pixels = examples.images(range(len(examples)))
     rows = {"input": pixels / 255}
     for row, run in runs.items():
         model = load(run.path, "cpu").model
-        capsules = model(model.standardise(pixels)).capsules
-        masks = [functional.one_hot(level.norm(dim=-1).argmax(1), level.shape[1]) for level in capsules]
-        if (drawn := model.reconstruct(capsules, masks)) is not None:
+        output = model(model.standardise(pixels))
+        mask = functional.one_hot(output.scores[-1].argmax(1), output.capsules[0].shape[1])
+        if (drawn := model.reconstruct(output.capsules, [mask])) is not None:
             rows[row] = drawn
     return rows
 
@@ -66,7 +69,7 @@ def _rows_of_images(rows: Mapping[str, Tensor]) -> Figure:
         axes = figure.add_subplot(len(rows), 1, position, xticks=[], yticks=[], frame_on=False)
         spaced = functional.pad(images, (0, 1), value=1.0)
         axes.imshow(
-            torch.cat(list(spaced), dim=2).expand(3, -1, -1).permute(1, 2, 0), interpolation="nearest"
+            torch.cat(list(spaced), dim=2).expand(3, -1, -1).permute(1, 2, 0).numpy(), interpolation="nearest"
         )
         axes.set_ylabel(label, rotation=0, ha="right", va="center", fontsize=9)
     return figure

@@ -1,14 +1,15 @@
 """A table as Markdown and as CSV."""
 
 import io
-import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hcapsnet.reproduce import figures
 from hcapsnet.reproduce.catalogue import ROWS, TABLES
+from hcapsnet.reproduce.markdown import as_text, markdown_table
+from hcapsnet.reproduce.plots import illustrate
 from hcapsnet.reproduce.study import Study
 from hcapsnet.runs.folder import write_atomically
 from hcapsnet.tables import write_csv
@@ -45,25 +46,25 @@ class Line:
         return text + ("" if published is None else f" ({published:.2f})")
 
 
-def datasets_of(study: Study, name: str) -> list[str]:
+def _datasets(study: Study, name: str) -> list[str]:
     table = TABLES[name]
     extra = [other for other in table.other_datasets if any(study.finished(other, row) for row in table.rows)]
     return [*table.datasets, *extra]
 
 
-def write_table(study: Study, name: str, pictures: Sequence[tuple[str, Path]] = ()) -> Path:
-    """Write NAME.md and NAME.csv from every finished run. `pictures` pairs a dataset with a file to show."""
+def write_table(study: Study, name: str, illustrated: bool = False) -> Path:
+    """Write NAME.md and NAME.csv from every finished run. Pictures take longer, and may read the data."""
     table = TABLES[name]
-    lines = {d: [_line(study, d, row) for row in table.rows] for d in datasets_of(study, name)}
+    lines = {d: [_line(study, d, row) for row in table.rows] for d in _datasets(study, name)}
     flags = study.budget.describe()
     budget = (
         f"**Reduced or changed budget:** `{flags}`" if flags else "**Full budget:** the recipes unchanged."
     )
     paragraphs = [f"# {table.title}", budget, f"{_LEGEND} {table.remark}".strip()]
     for dataset, found in lines.items():
-        paragraphs += [f"## {dataset}", "\n".join(_markdown_rows(found, table.columns))]
-        paragraphs += map(_escaped, dict.fromkeys(text for line in found for text in line.conditions))
-        paragraphs += [f"![{path.stem}]({path.name})" for owner, path in pictures if owner == dataset]
+        paragraphs += [f"## {dataset}", _as_markdown(found, table.columns)]
+        paragraphs += map(as_text, dict.fromkeys(text for line in found for text in line.conditions))
+        paragraphs += illustrate(study, name, dataset) if illustrated else []
 
     records = [
         (
@@ -100,7 +101,7 @@ def _line(study: Study, dataset: str, row: str) -> Line:
     return Line(row, list(folders), runs, figures.published(dataset, row), list(steps), list(conditions))
 
 
-def _markdown_rows(lines: Sequence[Line], columns: Sequence[str]) -> Iterator[str]:
+def _as_markdown(lines: Sequence[Line], columns: Sequence[str]) -> str:
     header = ["Row", "Model", "Seeds", "Steps × batch", *columns]
     rows = [
         [
@@ -112,14 +113,8 @@ def _markdown_rows(lines: Sequence[Line], columns: Sequence[str]) -> Iterator[st
         ]
         for line in lines
     ]
-    for cells in (header, ["---"] * len(header), *rows):
-        yield f"| {' | '.join(cells)} |"
+    return markdown_table(header, rows)
 
 
 def _listed(items: Sequence[object]) -> str:
     return ", ".join(map(str, items))
-
-
-def _escaped(text: str) -> str:
-    """A note on the data names the user's folders, which must not become markup."""
-    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
