@@ -1,15 +1,21 @@
 """The baselines under the one trainer, on a user's ragged DAG with partly labelled images."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hcapsnet
 from hcapsnet.data import DataOptions
 from hcapsnet.report import write_report
+from hcapsnet.runs.export import export_onnx
 from hcapsnet.runs.folder import RunFolder
 from hcapsnet.training import TrainConfig, train
 from hcapsnet.training.loop import Trainer
+from hcapsnet.training.step import Objective
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SMALL = {"width": 1 / 16, "batch_size": 20, "epochs": 18, "shift": 0}
 CNN = {"dropout": 0.1, "learning_rate": 0.03}
 VARIANTS = {
@@ -70,3 +76,36 @@ def test_resuming_under_h_capsnets_augmentation_changes_nothing(stripes, tmp_pat
     resumed = train(configured(stripes, variant, tmp_path / "broken", **changes))
     weights = [RunFolder(run).read_checkpoint()[1]["model"] for run in (resumed, unbroken)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_stage_runs_in_bfloat16_and_reads_nothing_back(stripes, tmp_path, monkeypatch, variant, device):
+    """A CUDA graph would freeze whatever a step reads on the host."""
+    operators, step = set(), Objective.forward
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators.add(operator.overloadpacket.__name__)
+            return operator(*args, **(kwargs or {}))
+
+    def recorded(*arguments):
+        with Recorder():
+            return step(*arguments)
+
+    monkeypatch.setattr(Objective, "forward", recorded)
+    changes = {"epochs": 3, "steps_per_epoch": 1, "precision": "bfloat16", "mixup": 0.2}
+    train(replace(configured(stripes, variant, tmp_path, **changes), device=device))
+    assert "convolution" in operators
+    assert not operators & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "equal"}
+
+
+@pytest.mark.parametrize("learnt", ["stacked", "hd-cnn"], indirect=True)
+def test_onnx_export_gives_the_same_scores(learnt):
+    runtime = pytest.importorskip("onnxruntime")
+    classifier = hcapsnet.load(learnt, "cpu")
+    export_onnx(classifier, learnt / "model.onnx")
+    pixels = classifier.test_split()[0].images(range(5))
+    found = runtime.InferenceSession(learnt / "model.onnx").run(None, {"pixels": pixels.numpy()})
+    expected = classifier.scores(pixels)
+    torch.testing.assert_close(list(map(torch.from_numpy, found)), expected, atol=1e-4, rtol=1e-4)

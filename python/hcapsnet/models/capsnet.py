@@ -41,10 +41,10 @@ class Member(nn.Module):
 
     def __init__(self, shape: Shape, outputs: int, options: CapsNetArchitecture, backend: str) -> None:
         super().__init__()
-        self.convolutions = nn.Sequential()
+        self.convolutions, colours = nn.Sequential(), shape[0]
         for _ in range(halvings(shape, options.max_side)):
             shape = self._convolve(shape, scale_width(32, options.width), 3, stride=2)
-        drawn_size = shape[1:]
+        drawn = (colours, shape[1], shape[2])
         filters = scale_width(_FILTERS, options.width)
         shape = self._convolve(shape, filters, _KERNEL)
         for _ in range(options.convolutions - 1):
@@ -76,7 +76,6 @@ class Member(nn.Module):
             inputs, dim = capsules, CLASS_DIM
 
         units = [math.ceil(count * options.width) for count in options.decoder_units]
-        drawn = (self.convolutions[0].in_channels, *drawn_size)
         self.decoder = (
             DenseDecoder(outputs * CLASS_DIM, units, drawn) if options.reconstruction_weight else None
         )

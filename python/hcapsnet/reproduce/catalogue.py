@@ -74,7 +74,7 @@ _ABLATIONS = {
     "no-encoder": _h_capsnet("no encoder", encoder=""),
     "neither": _h_capsnet("neither of the two", branches=[], encoder=""),
     "no-reconstruction": _h_capsnet("no reconstruction", reconstruction_weight=0),
-    "fixed-weights": _h_capsnet("fixed level weights", level_weights="fixed"),
+    "fixed-weights": _h_capsnet("fixed level weights", level_weights="fixed", level_prior="fine"),
 }
 _READINGS = {
     "fine-prior": _h_capsnet("level prior that favours fine levels", level_prior="fine"),

@@ -23,7 +23,7 @@ _OF_THE_HIERARCHY = {
 def of_run(folder: RunFolder) -> Figures:
     """Those of path decoding start with "path"; the others take each level's argmax, as the papers do."""
     metrics = folder.read_metrics()
-    shares = {}
+    shares: dict[str, float | None] = {}
     for decoding, prefix in (("argmax", ""), ("path", "path ")):
         found = metrics["decodings"][decoding]
         for level, values in zip(reversed(LEVELS), reversed(found["levels"].values()), strict=False):
