@@ -16,7 +16,8 @@ find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
 function(add_core_module)
-  pybind11_add_module(_core NO_EXTRAS ${CSRC}/binding.cpp ${CSRC}/cpu/dispatch.cpp ${CSRC}/cpu/tasks.cpp)
+  pybind11_add_module(_core NO_EXTRAS
+    ${CSRC}/binding.cpp ${CSRC}/cpu/dispatch.cpp ${CSRC}/cpu/pages.cpp ${CSRC}/cpu/tasks.cpp)
   if(OpenMP_CXX_FOUND)
     target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
   else()

@@ -17,15 +17,21 @@ struct Activation {
   // The guards test for equality, which lets a NaN through.
   template <class T>
   HCAPS_INLINE T scale(T q) const {
-    if (kind == ActivationKind::kIdentity) return 1;
+    if (kind == ActivationKind::kIdentity) {
+      return 1;
+    }
     const T length = root(q + T(eps));
-    if (kind == ActivationKind::kExponential) return length == 0 ? 1 : -exp_minus_one(-length) / length;
+    if (kind == ActivationKind::kExponential) {
+      return length == 0 ? 1 : -exp_minus_one(-length) / length;
+    }
     return length == 0 ? 0 : (T(k) == 0 ? 1 : q / (T(k) + q)) / length;
   }
 
   template <class T>
   HCAPS_INLINE T radial(T q, T dot) const {
-    if (kind == ActivationKind::kIdentity || q == 0) return 0;
+    if (kind == ActivationKind::kIdentity || q == 0) {
+      return 0;
+    }
     const T length = root(q + T(eps));
     if (kind == ActivationKind::kSquash) {
       return dot / length / (T(k) + q) * (2 * T(k) / (T(k) + q) - q / (q + T(eps)));

@@ -34,7 +34,9 @@ class History {
     couplings_ = problem.masks_late() ? kept.take<T>(planes * plane_size) : probabilities_;
     sums_ = kept.take<T>((every ? rounds : 1) * capsules_size);
     totals_ = kept.take<T>((every ? rounds - 1 : 1) * capsules_size);
-    if (!problem.is_backward()) return;
+    if (!problem.is_backward()) {
+      return;
+    }
 
     const bool sweeps = problem.sweeps_backward();
     grad_logits_ = scratch.take<T>(sweeps ? (rounds - first_grad_plane_) * plane_size : 0);
@@ -57,7 +59,9 @@ class History {
   HCAPS_INLINE int term_count() const { return term_count_; }
   HCAPS_INLINE Term<T> term(int index) const {
     const int position = first_term_ + index, r = (position + 1) / 2;
-    if (position % 2) return {grad_logits(r), total(r)};
+    if (position % 2) {
+      return {grad_logits(r), total(r)};
+    }
     return {r < first_plane_ ? nullptr : couplings(r), grad_sums(r)};
   }
 

@@ -21,8 +21,9 @@ class Arena {
     const Index bytes = count * sizeof(T);
     used_ += round_up(bytes, 64) + kGap;
 #ifdef __SANITIZE_ADDRESS__
-    if (base_)
+    if (base_) {
       ASAN_POISON_MEMORY_REGION(reinterpret_cast<void*>(start + bytes), base_ + used_ - start - bytes);
+    }
 #endif
     return reinterpret_cast<T*>(start);
   }
@@ -42,7 +43,9 @@ template <class Carve>
 inline void lay_out(const Problem& problem, const Allocator& allocate, Carve carve) {
   Arena state, workspace;
   carve(problem.state ? state : workspace, workspace);
-  if (state.used() > problem.state_bytes) throw std::invalid_argument("the routing's state is too small");
+  if (state.used() > problem.state_bytes) {
+    throw std::invalid_argument("the routing's state is too small");
+  }
   state = Arena(reinterpret_cast<std::uintptr_t>(problem.state.data));
   workspace = Arena(allocate(workspace.used()));
   carve(problem.state ? state : workspace, workspace);

@@ -80,7 +80,9 @@ struct Problem {
 
   HCAPS_INLINE Activation activation_at(int iteration) const {
     Activation chosen = activation;
-    if (iteration < last() && chosen.kind == ActivationKind::kIdentity) chosen.kind = ActivationKind::kSquash;
+    if (iteration < last() && chosen.kind == ActivationKind::kIdentity) {
+      chosen.kind = ActivationKind::kSquash;
+    }
     return chosen;
   }
 
@@ -104,8 +106,12 @@ struct Problem {
   // The initial logit, with both masks folded in: minus infinity takes a pair out of either softmax.
   template <class T>
   HCAPS_INLINE T prior(Index sample, Index input, Index output) const {
-    if (!reads_vote(sample, input, output)) return minus_infinity<T>();
-    if (!logits) return 0;
+    if (!reads_vote(sample, input, output)) {
+      return minus_infinity<T>();
+    }
+    if (!logits) {
+      return 0;
+    }
     return load<T>(
         logits, sample * logits_sample_stride + input * logits_input_stride + output * logits_output_stride);
   }

@@ -25,7 +25,9 @@ HCAPS_INLINE void run_forward(const Problem& problem, Steps& steps) {
     steps.sweep(r);
     steps.activate(r);
   }
-  if (problem.coupling) steps.write_coupling();
+  if (problem.coupling) {
+    steps.write_coupling();
+  }
 }
 
 HCAPS_HOST_OR_DEVICE
@@ -33,11 +35,19 @@ template <class Steps>
 HCAPS_INLINE void run_backward(const Problem& problem, Steps& steps) {
   for (int r = problem.last(); r >= 0; r--) {
     steps.activate_backward(r);
-    if (!problem.sweeps_backward()) break;
-    if (r > 0 || problem.grad_logits) steps.sweep_backward(r);
+    if (!problem.sweeps_backward()) {
+      break;
+    }
+    if (r > 0 || problem.grad_logits) {
+      steps.sweep_backward(r);
+    }
   }
-  if (problem.grad_logits) steps.write_grad_logits();
-  if (problem.grad_u || problem.grad_weight || problem.weight_left) steps.gradients();
+  if (problem.grad_logits) {
+    steps.write_grad_logits();
+  }
+  if (problem.grad_u || problem.grad_weight || problem.weight_left) {
+    steps.gradients();
+  }
 }
 
 }  // namespace hcaps

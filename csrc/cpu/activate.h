@@ -19,20 +19,30 @@ struct CapsuleSteps {
     T *sums = history.sums(r) + offset, scale[Samples];
     for (int e = 0; e < dim; e++) {
       const T bias = problem.bias ? load<T>(problem.bias, output * dim + e) : 0;
-      for (int b = 0; b < Samples; b++) sums[e * Samples + b] = pending[e * Samples + b] + bias;
+      for (int b = 0; b < Samples; b++) {
+        sums[e * Samples + b] = pending[e * Samples + b] + bias;
+      }
     }
     dot(scale, sums, sums);
     const Activation activation = problem.activation_at(r);
-    for (T& value : scale) value = activation.scale(value);
+    for (T& value : scale) {
+      value = activation.scale(value);
+    }
     for (int e = 0; e < dim; e++) {
-      for (int b = 0; b < Samples; b++) pending[e * Samples + b] = scale[b] * sums[e * Samples + b];
+      for (int b = 0; b < Samples; b++) {
+        pending[e * Samples + b] = scale[b] * sums[e * Samples + b];
+      }
     }
     clear_masked(pending);
 
-    if (r == problem.last()) return write(problem.v, pending);
+    if (r == problem.last()) {
+      return write(problem.v, pending);
+    }
     T* total = history.total(r + 1) + offset;
     const T* earlier = r > 0 ? history.total(r) + offset : nullptr;
-    for (int n = 0; n < dim * Samples; n++) total[n] = earlier ? earlier[n] + pending[n] : pending[n];
+    for (int n = 0; n < dim * Samples; n++) {
+      total[n] = earlier ? earlier[n] + pending[n] : pending[n];
+    }
   }
 
   void activate_backward(int r, T* pending) const {
@@ -42,7 +52,9 @@ struct CapsuleSteps {
     } else {
       T* total = history.grad_total() + offset;
       const bool adds = r + 1 < problem.last();
-      for (int n = 0; n < dim * Samples; n++) total[n] = pending[n] += adds ? total[n] : 0;
+      for (int n = 0; n < dim * Samples; n++) {
+        total[n] = pending[n] += adds ? total[n] : 0;
+      }
     }
     const T* sums = history.sums(r) + offset;
     T *grad_sums = history.grad_sums(r) + offset, scale[Samples], radial[Samples];
@@ -54,15 +66,22 @@ struct CapsuleSteps {
       scale[b] = activation.scale(scale[b]);
     }
     for (int n = 0; n < dim * Samples; n += Samples) {
-      for (int b = 0; b < Samples; b++)
+      for (int b = 0; b < Samples; b++) {
         grad_sums[n + b] = scale[b] * pending[n + b] + radial[b] * sums[n + b];
+      }
     }
     clear_masked(grad_sums);
 
-    if (!problem.grad_bias || r > 0) return;
-    for (int n = 0; n < dim * Samples; n++) pending[n] = grad_sums[n];
+    if (!problem.grad_bias || r > 0) {
+      return;
+    }
+    for (int n = 0; n < dim * Samples; n++) {
+      pending[n] = grad_sums[n];
+    }
     for (int later = 1; later < problem.iterations; later++) {
-      for (int n = 0; n < dim * Samples; n++) pending[n] += history.grad_sums(later)[offset + n];
+      for (int n = 0; n < dim * Samples; n++) {
+        pending[n] += history.grad_sums(later)[offset + n];
+      }
     }
     write(problem.grad_bias, pending);
   }
@@ -96,8 +115,9 @@ struct CapsuleSteps {
     } else {
       for (int part = 0; part < kWidth; part++) {
         Vector<T> sum{};
-        for (int n = part; n < problem.out_dim * kWidth; n += kWidth)
+        for (int n = part; n < problem.out_dim * kWidth; n += kWidth) {
           sum += vectors(left)[n] * vectors(right)[n];
+        }
         store_vector(result + part * kLanes<T>, sum);
       }
     }
@@ -105,8 +125,12 @@ struct CapsuleSteps {
 
   void clear_masked(T* values) const {
     for (Index b = 0; problem.output_mask && b < samples(); b++) {
-      if (problem.has_output(first_sample + b, output)) continue;
-      for (int e = 0; e < problem.out_dim; e++) values[e * Samples + b] = 0;
+      if (problem.has_output(first_sample + b, output)) {
+        continue;
+      }
+      for (int e = 0; e < problem.out_dim; e++) {
+        values[e * Samples + b] = 0;
+      }
     }
   }
 };

@@ -17,7 +17,9 @@ class DenseSteps {
  public:
   static void run(const Problem& problem, int threads, const Allocator& allocate) {
     DenseSteps steps(problem, threads, allocate);
-    if (problem.is_backward()) return run_backward(problem, steps);
+    if (problem.is_backward()) {
+      return run_backward(problem, steps);
+    }
     steps.pack();
     run_forward(problem, steps);
   }
@@ -50,7 +52,9 @@ class DenseSteps {
       const Index begin = buffers_.plane_at(tile, chunk.begin), end = buffers_.plane_at(tile, chunk.end);
       for (int r = 1; r < problem_.iterations; r++) {
         const T* plane = buffers_.history.grad_logits(r);
-        for (Index n = begin; n < end; n++) sum[n] += plane[n];
+        for (Index n = begin; n < end; n++) {
+          sum[n] += plane[n];
+        }
       }
       write_plane(problem_.grad_logits, sum, tile, chunk);
     });
@@ -67,13 +71,16 @@ class DenseSteps {
       read_tile<kWidth>(packed, problem_.u, tile * kTile * pitch + chunk.begin * problem_.in_dim, pitch,
                         samples, chunk.size() * problem_.in_dim);
       buffers_.clear_padding(packed, tile, chunk);
-      if (!buffers_.prior) return;
+      if (!buffers_.prior) {
+        return;
+      }
       const Problem problem = problem_;  // a copy, which the stores below cannot alias
       T* prior = buffers_.prior + buffers_.plane_at(tile, chunk.begin);
       for (Index i = chunk.begin; i < chunk.end; i++) {
         for (Index j = 0; j < problem.outputs; j++, prior += kTile) {
-          for (int b = 0; b < kTile; b++)
+          for (int b = 0; b < kTile; b++) {
             prior[b] = b < samples ? problem.prior<T>(tile * kTile + b, i, j) : 0;
+          }
         }
       }
     });
@@ -104,7 +111,9 @@ class DenseSteps {
         T* pending = buffers_.partial_sums + capsule * size;
         for (Index chunk = 1; chunk < chunks; chunk++) {
           const T* part = pending + chunk * buffers_.capsules_size();
-          for (Index n = 0; n < size / kLanes<T>; n++) vectors(pending)[n] += vectors(part)[n];
+          for (Index n = 0; n < size / kLanes<T>; n++) {
+            vectors(pending)[n] += vectors(part)[n];
+          }
         }
         const Index tile = capsule / problem_.outputs, j = capsule % problem_.outputs;
         body({problem_, buffers_.history, tile * kTile, j, capsule * size}, pending);

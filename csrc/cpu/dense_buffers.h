@@ -5,6 +5,7 @@
 #include "common/history.h"
 #include "cpu/copies.h"
 #include "cpu/dense_plan.h"
+#include "cpu/lookahead.h"
 #include "cpu/tasks.h"
 
 namespace hcaps::cpu::HCAPS_ISA {
@@ -16,7 +17,7 @@ struct DenseBuffers {
 
   // Each thread's own, for one group of inputs.
   struct Scratch {
-    T *weights, *plane, *inputs;
+    T *weights, *plane, *inputs, *votes;
     T *input_rows, *grad_vote, *grad_weights;
     Term<T>* terms;
   };
@@ -46,11 +47,8 @@ struct DenseBuffers {
       partial_grad_weights =
           problem.grad_weight && runs > 1 ? workspace.take<T>(runs * problem.weight_count()) : nullptr;
 
-      Arena one_thread;
-      carve_scratch(one_thread);
-      scratch_bytes_ = one_thread.used();
-      const Index most_tasks = plan.groups.count() * plan.tiles;
-      scratch_ = workspace.take<char>(smaller(this->threads, most_tasks) * scratch_bytes_);
+      scratch_.carve(workspace, smaller(this->threads, plan.groups.count() * plan.tiles),
+                     [&](Arena& arena) { carve_scratch(arena); });
     });
   }
 
@@ -70,26 +68,60 @@ struct DenseBuffers {
   }
 
   Scratch scratch(int thread) const {
-    Arena arena(reinterpret_cast<std::uintptr_t>(scratch_ + thread * scratch_bytes_));
+    Arena arena = scratch_.of(thread);
     return carve_scratch(arena);
   }
 
   // The matrices of a group: in place, or widened from half precision.
   const T* weights(Range group, const Scratch& scratch) const {
     const Index offset = group.begin * input_weights();
-    if (problem.weight.dtype == kDtypeOf<T>) return static_cast<const T*>(problem.weight.data) + offset;
+    if (problem.weight.dtype == kDtypeOf<T>) {
+      return static_cast<const T*>(problem.weight.data) + offset;
+    }
     read_row(scratch.weights, problem.weight, offset, group.size() * input_weights());
     return scratch.weights;
   }
 
+  // A walk takes a group through a run of tiles, then the next group. These three queue what it needs after
+  // (tile, group): u and the weights; its part of a plane; this tile's share of the next group's matrices.
+  void look_ahead(Lookahead& ahead, Index tile, Range tiles, Range group) const {
+    const Index next =
+        tile + 1 < tiles.end ? packed_at(tile + 1, group.begin) : packed_at(tiles.begin, group.end);
+    ahead.add(packed, next * sizeof(T), packed_at(0, group.size()) * sizeof(T));
+    look_ahead_in_matrices(ahead, problem.weight, tile, tiles, group);
+  }
+
+  void look_ahead_in_plane(Lookahead& ahead, const T* plane, Index tile, Range tiles, Range group) const {
+    const Index next =
+        tile + 1 < tiles.end ? plane_at(tile + 1, group.begin) : plane_at(tiles.begin, group.end);
+    ahead.add(plane, next * sizeof(T), plane_at(0, group.size()) * sizeof(T));
+  }
+
+  void look_ahead_in_matrices(Lookahead& ahead, const Tensor& matrices, Index tile, Range tiles,
+                              Range group) const {
+    // A single input's matrices are read in order, and are too many to hold twice.
+    if (plan.groups.step == 1) {
+      return;
+    }
+    const Index bytes = input_weights() * element_bytes(matrices.dtype),
+                share = ceil_div(group.size() * bytes, tiles.size());
+    ahead.add(matrices.data, group.end * bytes + (tile - tiles.begin) * share, share);
+  }
+
   // Zeroes the padded inputs of a group in a buffer laid out like packed u.
   void clear_padding(T* rows, Index tile, Range group) const {
-    if (!problem.input_mask) return;
+    if (!problem.input_mask) {
+      return;
+    }
     const int dim = products.in_dim();
     for (Index b = 0; b < samples_in(tile); b++) {
       for (Index i = 0; i < group.size(); i++) {
-        if (problem.reads_input(tile * kTile + b, group.begin + i)) continue;
-        for (int d = 0; d < dim; d++) rows[(i * dim + d) * kTile + b] = 0;
+        if (problem.reads_input(tile * kTile + b, group.begin + i)) {
+          continue;
+        }
+        for (int d = 0; d < dim; d++) {
+          rows[(i * dim + d) * kTile + b] = 0;
+        }
       }
     }
   }
@@ -101,16 +133,18 @@ struct DenseBuffers {
     scratch.weights = arena.take<T>(problem.weight.dtype == kDtypeOf<T> ? 0 : group * input_weights());
     scratch.plane = arena.take<T>(group * problem.outputs * kTile);
     scratch.inputs = arena.take<T>(group * products.in_dim() * kTile);
-    if (!problem.is_backward()) return scratch;
+    scratch.votes = arena.take<T>(group * capsule_at(1, 0));
+    if (!problem.is_backward()) {
+      return scratch;
+    }
     scratch.input_rows = arena.take<T>(group * kTile * padded);
-    scratch.grad_vote = arena.take<T>(2 * products.out_dim() * kTile);
+    scratch.grad_vote = arena.take<T>(products.out_dim() * kTile);
     scratch.grad_weights = arena.take<T>(group * problem.outputs * products.out_dim() * padded);
     scratch.terms = arena.take<Term<T>>(history.term_count());
     return scratch;
   }
 
-  char* scratch_;
-  Index scratch_bytes_;
+  ThreadMemory scratch_;
 };
 
 }  // namespace hcaps::cpu::HCAPS_ISA

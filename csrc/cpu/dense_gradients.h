@@ -18,20 +18,26 @@ class DenseGradients {
 
   void run() const {
     const DensePlan& plan = buffers_.plan;
-    const Index groups = plan.groups.count();
-    parallel_for("gradients", buffers_.threads, groups * plan.gradient_tiles.count(),
+    const Index spans = plan.gradient_groups.count();
+    parallel_for("gradients", buffers_.threads, spans * plan.gradient_tiles.count(),
                  [&](Index task, int thread) {
-                   run_task(plan.groups[task % groups], task / groups, buffers_.scratch(thread));
+                   const Range span = plan.gradient_groups[task % spans];
+                   for (Index group = span.begin; group < span.end; group++) {
+                     run_group(plan.groups[group], task / spans, buffers_.scratch(thread));
+                   }
                  });
-    if (buffers_.partial_grad_weights) sum_runs();
+    if (buffers_.partial_grad_weights) {
+      sum_runs();
+    }
   }
 
  private:
-  void run_task(Range group, Index run, const Scratch& scratch) const {
+  void run_group(Range group, Index run, const Scratch& scratch) const {
     const int dim = buffers_.products.in_dim(), padded = buffers_.products.padded_in_dim();
     const T* weights = problem_.grad_u ? buffers_.weights(group, scratch) : nullptr;
-    for (int term = 0; term < buffers_.history.term_count(); term++)
+    for (int term = 0; term < buffers_.history.term_count(); term++) {
       scratch.terms[term] = buffers_.history.term(term);
+    }
 
     Tensor target = problem_.grad_weight;
     if (buffers_.partial_grad_weights) {
@@ -43,16 +49,32 @@ class DenseGradients {
 
     const Range tiles = buffers_.plan.gradient_tiles[run];
     for (Index tile = tiles.begin; tile < tiles.end; tile++) {
-      if (problem_.grad_u) fill(scratch.inputs, group.size() * dim * kTile);
-      if (target) unpack_inputs(scratch.input_rows, tile, group);
-      add_tile(weights, target ? grad_weights : nullptr, tile, tile > tiles.begin, group, scratch);
-      if (!problem_.grad_u) continue;
+      if (problem_.grad_u) {
+        fill(scratch.inputs, group.size() * dim * kTile);
+      }
+      if (target) {
+        unpack_inputs(scratch.input_rows, tile, group);
+      }
+      Lookahead ahead;
+      buffers_.look_ahead(ahead, tile, tiles, group);
+      if (in_place) {
+        buffers_.look_ahead_in_matrices(ahead, target, tile, tiles, group);
+      }
+      for (int term = 0; term < buffers_.history.term_count(); term++) {
+        buffers_.look_ahead_in_plane(ahead, scratch.terms[term].plane, tile, tiles, group);
+      }
+      add_tile(weights, target ? grad_weights : nullptr, tile, tile > tiles.begin, group, scratch, ahead);
+      if (!problem_.grad_u) {
+        continue;
+      }
       buffers_.clear_padding(scratch.inputs, tile, group);
       const Index pitch = problem_.inputs * dim;
       write_tile<kWidth>(problem_.grad_u, tile * kTile * pitch + group.begin * dim, pitch, scratch.inputs,
                          buffers_.samples_in(tile), group.size() * dim);
     }
-    if (!target || in_place) return;
+    if (!target || in_place) {
+      return;
+    }
     for (Index row = 0; row < group.size() * buffers_.input_weights() / dim; row++) {
       write_row(target, offset + row * dim, grad_weights + row * padded, dim);
     }
@@ -61,25 +83,31 @@ class DenseGradients {
   // Into rows [i][sample][padded d].
   void unpack_inputs(T* rows, Index tile, Range group) const {
     const int dim = buffers_.products.in_dim(), padded = buffers_.products.padded_in_dim();
-    if (padded != dim) fill(rows, group.size() * kTile * padded);
+    if (padded != dim) {
+      fill(rows, group.size() * kTile * padded);
+    }
     for (Index i = 0; i < group.size(); i++) {
       write_tile<kWidth>({rows, kDtypeOf<T>}, i * kTile * padded, padded,
                          buffers_.packed + buffers_.packed_at(tile, group.begin + i), kTile, dim);
     }
   }
 
-  void add_tile(const T* weights, T* grad_weights, Index tile, bool adds, Range group,
-                const Scratch& scratch) const {
+  void add_tile(const T* weights, T* grad_weights, Index tile, bool adds, Range group, const Scratch& scratch,
+                Lookahead& ahead) const {
+    ahead.spread_over(group.size() * problem_.outputs);
     const Products products = buffers_.products;
     const int padded = products.padded_in_dim(), terms = buffers_.history.term_count();
     const Index outputs = problem_.outputs;
     V uniform[kWidth];
-    for (V& part : uniform) part = splat(problem_.template uniform_coupling<T>());
+    for (V& part : uniform) {
+      part = splat(problem_.template uniform_coupling<T>());
+    }
 
     for (Index j = 0; j < outputs; j++) {
       const Index capsule = buffers_.capsule_at(tile, j);
       for (Index i = 0; i < group.size(); i++) {
         const Index entry = buffers_.plane_at(tile, group.begin + i, j), pair = i * outputs + j;
+        ahead.step();
         products.vote_gradient(
             vectors(scratch.grad_vote), terms,
             [&](int term) HCAPS_LAMBDA {
@@ -105,7 +133,9 @@ class DenseGradients {
       const Range piece = pieces[task];
       T* sums = buffers_.partial_grad_weights + piece.begin;
       for (Index run = 1; run < buffers_.plan.gradient_tiles.count(); run++) {
-        for (Index n = 0; n < piece.size(); n++) sums[n] += sums[run * pieces.total + n];
+        for (Index n = 0; n < piece.size(); n++) {
+          sums[n] += sums[run * pieces.total + n];
+        }
       }
       write_row(problem_.grad_weight, piece.begin, sums, piece.size());
     });

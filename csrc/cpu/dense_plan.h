@@ -2,23 +2,9 @@
 // alone, never on the number of threads.
 #pragma once
 
-#include "common/problem.h"
+#include "cpu/tasks.h"
 
 namespace hcaps::cpu::HCAPS_ISA {
-
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-};
-
-// [0, total) in pieces of `step`.
-struct Pieces {
-  Index total, step;
-
-  Index count() const { return ceil_div(total, step); }
-  Range operator[](Index piece) const { return {piece * step, smaller(total, (piece + 1) * step)}; }
-};
 
 struct DensePlan {
   Index tiles;  // of samples
@@ -26,16 +12,18 @@ struct DensePlan {
   Pieces groups;
   // A sweep's task is a chunk of inputs, which has its own partial sums, and a run of tiles.
   Pieces chunks, sweep_tiles;
-  // The gradients' task is a group of inputs and a run of tiles, which has its own partial grad_weight.
-  Pieces gradient_tiles;
+  // The gradients' task is a span of groups and a run of tiles, which has its own partial grad_weight.
+  Pieces gradient_groups, gradient_tiles;
 
   DensePlan(const Problem& problem, int tile_size, int threads) {
-    constexpr Index kGroupWeights = 24 * 1024, kEnoughTasks = 64;
+    constexpr Index kGroupWeights = 8 * 1024, kEnoughTasks = 64;
     tiles = ceil_div(problem.batch, tile_size);
     const Index input_weights = problem.outputs * problem.out_dim * problem.in_dim;
     // A group's inputs, for one tile, also have to stay in the L1 cache.
     const Index most_inputs = clamp(128 / problem.in_dim, 4, 16);
-    groups = {problem.inputs, smaller(problem.inputs, clamp(kGroupWeights / input_weights, 4, most_inputs))};
+    groups = {problem.inputs,
+              smaller(problem.inputs, clamp(kGroupWeights / input_weights,
+                                            input_weights > 3 * kGroupWeights ? 1 : 2, most_inputs))};
 
     // Chunks of 32 inputs or more keep the partial sums under 1/32 of the votes.
     const Index wanted_chunks = ceil_div(kEnoughTasks, tiles);
@@ -44,6 +32,7 @@ struct DensePlan {
 
     const Index wanted_runs = ceil_div(kEnoughTasks, groups.count());
     gradient_tiles = {tiles, larger(ceil_div(tiles, wanted_runs), 32 * problem.in_dim / tile_size + 1)};
+    gradient_groups = {groups.count(), larger(1, groups.count() / (8 * threads))};
   }
 };
 

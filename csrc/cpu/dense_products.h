@@ -2,6 +2,7 @@
 // so nothing is summed across lanes. A "row" is the `Width` vectors that hold one number of a tile's samples.
 #pragma once
 
+#include "cpu/lookahead.h"
 #include "cpu/simd.h"
 
 namespace hcaps::cpu::HCAPS_ISA {
@@ -13,8 +14,7 @@ class DenseProducts {
   using Real = T;
   using V = Vector<T>;
   static constexpr int kWidth = Width, kTile = Width * kLanes<T>;
-  // grad_weight has d in the lanes, and D is usually 8.
-  using Narrow = Vector<T, (kVectorBytes > 32 ? 32 : kVectorBytes)>;
+  using Narrow = NarrowVector<T>;
   static constexpr int kNarrowLanes = sizeof(Narrow) / sizeof(T);
 
   DenseProducts(int in_dim, int out_dim) : in_dim_(in_dim), out_dim_(out_dim) {}
@@ -23,23 +23,44 @@ class DenseProducts {
   int out_dim() const { return FixedOut ? FixedOut : out_dim_; }
   int padded_in_dim() const { return round_up(in_dim(), kNarrowLanes); }
 
-  // logit = sum over d of u[d] (sum over e of W[e, d] probe[e])
-  HCAPS_INLINE void agreement(V* logit, const T* matrix, const V* u, const V* probe) const {
+  // votes[e] = sum over d of W[e, d] u[d];  logit = sum over e of votes[e] probe[e]
+  HCAPS_INLINE void agreement(V* votes, V* logit, const T* matrix, const V* u, const V* probe) const {
     V sum[Width] = {};
-    in_blocks<kRows>(in_dim(), [&](auto rows, int first) HCAPS_LAMBDA {
+    in_blocks<kRows>(out_dim(), [&](auto rows, int first) HCAPS_LAMBDA {
       V block[rows][Width] = {};
-      multiply_add(block, matrix + first, 1, in_dim(), probe, out_dim());
-      each(block, [&](V value, int row, int part)
-                      HCAPS_LAMBDA { sum[part] += value * u[(first + row) * Width + part]; });
+      multiply_add(block, matrix + first * in_dim(), in_dim(), 1, u, in_dim());
+      each(block, [&](V value, int row, int part) HCAPS_LAMBDA {
+        votes[(first + row) * Width + part] = value;
+        sum[part] += value * probe[(first + row) * Width + part];
+      });
     });
-    for (int part = 0; part < Width; part++) logit[part] = sum[part];
+    for (int part = 0; part < Width; part++) {
+      logit[part] = sum[part];
+    }
   }
 
-  // sums[e] += sum over `count` inputs and d of W[i, e, d] u[i, d], with matrices `pitch` apart
-  HCAPS_INLINE void transform(V* sums, const T* matrices, Index pitch, const V* u, int count) const {
+  // sums[e] += sum over `count` inputs of factors[i] votes[i, e], with factors `pitch` apart
+  HCAPS_INLINE void add_votes(V* sums, const V* votes, const V* factors, Index pitch, int count) const {
     in_blocks<kRows>(out_dim(), [&](auto rows, int first) HCAPS_LAMBDA {
       V block[rows][Width] = {};
       for (int i = 0; i < count; i++) {
+        each(block, [&](V& value, int row, int part) HCAPS_LAMBDA {
+          value += factors[i * pitch + part] * votes[(i * out_dim() + first + row) * Width + part];
+        });
+      }
+      add_to(sums + first * Width, block);
+    });
+  }
+
+  // sums[e] += sum over `count` inputs and d of W[i, e, d] u[i, d], with matrices `pitch` apart
+  HCAPS_INLINE void transform(V* sums, const T* matrices, Index pitch, const V* u, int count,
+                              Lookahead& ahead) const {
+    in_blocks<kRows>(out_dim(), [&](auto rows, int first) HCAPS_LAMBDA {
+      V block[rows][Width] = {};
+      for (int i = 0; i < count; i++) {
+        if (first == 0) {
+          ahead.step();
+        }
         const T* matrix = matrices + i * pitch + first * in_dim();
         multiply_add(block, matrix, in_dim(), 1, u + i * in_dim() * Width, in_dim());
       }
@@ -99,7 +120,9 @@ class DenseProducts {
     HCAPS_UNROLL
     for (int row = 0; row < Rows; row++) {
       HCAPS_UNROLL
-      for (int part = 0; part < Parts; part++) body(block[row][part], row, part);
+      for (int part = 0; part < Parts; part++) {
+        body(block[row][part], row, part);
+      }
     }
   }
 

@@ -7,6 +7,7 @@
 #include "cpu/activate.h"
 #include "cpu/direct_buffers.h"
 #include "cpu/direct_products.h"
+#include "cpu/lookahead.h"
 #include "cpu/softmax.h"
 #include "cpu/tasks.h"
 
@@ -30,7 +31,9 @@ class DirectSteps {
   }
 
   void sweep(int r) const {
-    if (problem_.is_uniform(r)) return transform(nullptr);
+    if (problem_.is_uniform(r)) {
+      return transform(nullptr);
+    }
     T *probabilities = history_.probabilities(r) + plane_, *couplings = history_.couplings(r) + plane_;
     r > 0 ? agree(probabilities, history_.total(r)) : fill(probabilities, buffers_.plane_at(1, 0));
     each_softmax([&](Index offset, SoftmaxAxis axis) {
@@ -39,8 +42,12 @@ class DirectSteps {
     if (problem_.masks_late()) {
       convert(couplings, probabilities, buffers_.plane_at(1, 0));
       for (Index i = 0; i < problem_.inputs; i++) {
-        if (problem_.has_input(sample_, i)) continue;
-        for (Index j = 0; j < problem_.outputs; j++) couplings[j * buffers_.inputs + i] = 0;
+        if (problem_.has_input(sample_, i)) {
+          continue;
+        }
+        for (Index j = 0; j < problem_.outputs; j++) {
+          couplings[j * buffers_.inputs + i] = 0;
+        }
       }
     }
     transform(couplings);
@@ -56,15 +63,21 @@ class DirectSteps {
       softmax_backward(gradient + offset, history_.couplings(r) + plane_ + offset,
                        history_.probabilities(r) + plane_ + offset, axis);
     });
-    if (r > 0) transform(gradient);
+    if (r > 0) {
+      transform(gradient);
+    }
   }
 
   void activate(int r) const {
-    for (Index j = 0; j < problem_.outputs; j++) capsule(j).activate(r, pending(j));
+    for (Index j = 0; j < problem_.outputs; j++) {
+      capsule(j).activate(r, pending(j));
+    }
   }
 
   void activate_backward(int r) const {
-    for (Index j = 0; j < problem_.outputs; j++) capsule(j).activate_backward(r, pending(j));
+    for (Index j = 0; j < problem_.outputs; j++) {
+      capsule(j).activate_backward(r, pending(j));
+    }
   }
 
   void write_coupling() const {
@@ -75,14 +88,20 @@ class DirectSteps {
   void write_grad_logits() const {
     each_pair([&](Index ours, Index theirs) {
       T sum = 0;
-      for (int r = 0; r < problem_.iterations; r++) sum += history_.grad_logits(r)[plane_ + ours];
+      for (int r = 0; r < problem_.iterations; r++) {
+        sum += history_.grad_logits(r)[plane_ + ours];
+      }
       store(problem_.grad_logits, theirs, sum);
     });
   }
 
   void gradients() const {
-    if (problem_.grad_u) write_grad_u();
-    if (problem_.weight_left) write_weight_factors();
+    if (problem_.grad_u) {
+      write_grad_u();
+    }
+    if (problem_.weight_left) {
+      write_weight_factors();
+    }
   }
 
  private:
@@ -94,25 +113,55 @@ class DirectSteps {
         sample_(sample),
         plane_(buffers.plane_at(sample, 0)),
         width_(buffers.in_dim / kLanes<T>) {
-    if (!problem_.is_backward() || problem_.sweeps_backward() || problem_.weight_left) read_inputs();
-    if (problem_.is_backward()) return;
+    if (!problem_.is_backward() || problem_.sweeps_backward() || problem_.weight_left) {
+      read_inputs();
+    }
+    look_ahead();
+    if (problem_.is_backward()) {
+      return;
+    }
     const Problem problem = problem_;  // a copy, which the stores below cannot alias
     for (Index j = 0; j < problem.outputs; j++) {
       T* prior = scratch_.prior + j * buffers.inputs;
-      for (Index i = 0; i < problem.inputs; i++) prior[i] = problem.prior<T>(sample, i, j);
+      for (Index i = 0; i < problem.inputs; i++) {
+        prior[i] = problem.prior<T>(sample, i, j);
+      }
       fill(prior + problem.inputs, buffers.inputs - problem.inputs, minus_infinity<T>());
     }
   }
 
+  // Small samples are too short for the hardware's prefetcher to get going.
+  void look_ahead() {
+    constexpr Index kSmall = 32 * 1024;
+    const Index count = problem_.inputs * buffers_.input_sets() * problem_.in_dim,
+                bytes = count * element_bytes(problem_.u.dtype);
+    if (bytes > kSmall) {
+      return;
+    }
+    ahead_.add(problem_.u.data, (sample_ + 1) * bytes, bytes);
+    ahead_.add(problem_.grad_u.data, (sample_ + 1) * bytes, bytes);
+    ahead_.spread_over(problem_.outputs * (problem_.is_backward() ? 2 : 2 * problem_.iterations - 1));
+  }
+
   void read_inputs() const {
     const Index sets = buffers_.input_sets(), dim = problem_.in_dim;
-    for (Index i = 0; i < buffers_.inputs; i++) {
-      for (Index j = 0; j < sets; j++) {
-        const bool real = i < problem_.inputs && problem_.reads_u(sample_, i, j);
-        const Index source = ((sample_ * problem_.inputs + i) * sets + j) * dim;
-        read_row(inputs(j) + i * buffers_.in_dim, problem_.u, source, real ? dim : 0, buffers_.in_dim);
-      }
+    const Index padded = buffers_.in_dim, set_size = buffers_.inputs * padded;
+    const bool masked = problem_.input_mask || problem_.output_mask;
+    for (Index j = 0; j < sets; j++) {
+      const Index first = padded == dim && !masked ? problem_.inputs * padded : 0;
+      fill(inputs(j) + first, set_size - first);
     }
+    with_elements<T>(problem_.u, [&](const auto* elements) HCAPS_LAMBDA {
+      const auto* source = elements + sample_ * problem_.inputs * sets * dim;
+      for (Index i = 0; i < problem_.inputs; i++) {
+        T* target = scratch_.inputs + i * padded;
+        for (Index j = 0; j < sets; j++, source += dim, target += set_size) {
+          if (!masked || problem_.reads_u(sample_, i, j)) {
+            convert(target, source, dim);
+          }
+        }
+      }
+    });
   }
 
   T* inputs(Index j) const {
@@ -125,17 +174,23 @@ class DirectSteps {
 
   // Carries capsule j back into the inputs' space.
   void project(T* result, const T* capsules, Index j) const {
-    T* padded = problem_.weight ? scratch_.row : result;
-    convert(padded, capsules + buffers_.capsule_at(sample_, j), problem_.out_dim);
-    fill(padded + problem_.out_dim, buffers_.out_dim - problem_.out_dim);
-    if (problem_.weight) combine_rows(result, buffers_.matrix(j), buffers_.out_dim, width_, padded);
+    ahead_.step();
+    const T* capsule = capsules + buffers_.capsule_at(sample_, j);
+    if (problem_.weight) {
+      return combine_rows(result, buffers_.matrix(j), problem_.out_dim, width_, capsule);
+    }
+    convert(result, capsule, problem_.out_dim);
+    fill(result + problem_.out_dim, buffers_.out_dim - problem_.out_dim);
   }
 
-  // The sum over inputs for output j, weighted by this sample's plane or uniformly.
+  // Output j's row of this sample's plane; null stands for the uniform coupling.
+  const T* factors_of(const T* plane, Index j) const {
+    return plane ? plane + j * buffers_.inputs : buffers_.uniform;
+  }
+
   void mix(T* result, const T* plane, Index j) const {
-    if (!plane) fill(scratch_.row, buffers_.inputs, problem_.template uniform_coupling<T>());
-    combine_rows(result, inputs(j), buffers_.inputs, width_,
-                 plane ? plane + j * buffers_.inputs : scratch_.row);
+    ahead_.step();
+    combine_rows(result, inputs(j), problem_.inputs, width_, factors_of(plane, j));
   }
 
   void agree(T* plane, const T* capsules) const {
@@ -148,34 +203,35 @@ class DirectSteps {
   void transform(const T* plane) const {
     for (Index j = 0; j < problem_.outputs; j++) {
       mix(problem_.weight ? scratch_.projected : pending(j), plane, j);
-      if (problem_.weight)
+      if (problem_.weight) {
         dot_rows(pending(j), buffers_.matrix(j), buffers_.out_dim, width_, scratch_.projected);
+      }
     }
   }
 
   // grad_u[i] is the sum of plane[i, j] project(capsules[j]) over terms, and over outputs if they share u.
   void write_grad_u() const {
-    const Index terms = history_.term_count(), sets = buffers_.input_sets(), shared = problem_.outputs / sets;
-    const Index summands = terms * shared, dim = buffers_.in_dim;
-    const T uniform = problem_.template uniform_coupling<T>();
-    fill(scratch_.projected + summands * dim, dim);  // makes an odd count even
-    scratch_.factors[summands] = 0;
+    const Index sets = buffers_.input_sets(), shared = problem_.outputs / sets,
+                summands = history_.term_count() * shared;
+    const Index dim = problem_.in_dim;
+    const bool in_place = problem_.grad_u.dtype == kDtypeOf<T> && buffers_.in_dim == dim;
     for (Index set = 0; set < sets; set++) {
       for (Index n = 0; n < summands; n++) {
-        project(scratch_.projected + n * dim, history_.term(n / shared).capsules, set + n % shared);
+        const Term<T> term = history_.term(n / shared);
+        project(scratch_.projected + n * buffers_.in_dim, term.capsules, set + n % shared);
+        const T* factors = factors_of(term.plane ? term.plane + plane_ : nullptr, set + n % shared);
+        for (Index i = 0; i < problem_.inputs; i++) {
+          scratch_.factors[i * summands + n] = factors[i];
+        }
       }
       for (Index i = 0; i < problem_.inputs; i++) {
-        for (int term = 0; term < terms; term++) {
-          const T* plane = history_.term(term).plane;
-          for (Index j = 0; j < shared; j++) {
-            scratch_.factors[term * shared + j] =
-                plane ? plane[plane_ + (set + j) * buffers_.inputs + i] : uniform;
-          }
+        const Index target = ((sample_ * problem_.inputs + i) * sets + set) * dim;
+        T* row = in_place ? static_cast<T*>(problem_.grad_u.data) + target : scratch_.row;
+        combine_rows(row, scratch_.projected, problem_.reads_u(sample_, i, set) ? summands : 0, width_,
+                     scratch_.factors + i * summands);
+        if (!in_place) {
+          write_row(problem_.grad_u, target, row, dim);
         }
-        const Index count = problem_.reads_u(sample_, i, set) ? round_up(summands, 2) : 0;
-        combine_rows(scratch_.row, scratch_.projected, count, width_, scratch_.factors);
-        const Index target = ((sample_ * problem_.inputs + i) * sets + set) * problem_.in_dim;
-        write_row(problem_.grad_u, target, scratch_.row, problem_.in_dim);
       }
     }
   }
@@ -197,9 +253,13 @@ class DirectSteps {
   void each_softmax(Body body) const {
     const Index row_vectors = buffers_.inputs / kLanes<T>;
     if (problem_.over_inputs) {
-      for (Index j = 0; j < problem_.outputs; j++) body(j * buffers_.inputs, {row_vectors, 1, true});
+      for (Index j = 0; j < problem_.outputs; j++) {
+        body(j * buffers_.inputs, {row_vectors, 1, true});
+      }
     } else {
-      for (Index i = 0; i < buffers_.inputs; i += kLanes<T>) body(i, {problem_.outputs, row_vectors, false});
+      for (Index i = 0; i < buffers_.inputs; i += kLanes<T>) {
+        body(i, {problem_.outputs, row_vectors, false});
+      }
     }
   }
 
@@ -218,6 +278,7 @@ class DirectSteps {
   const History<T>& history_;
   const typename DirectBuffers<T>::Scratch scratch_;
   const Index sample_, plane_;
+  mutable Lookahead ahead_;
   const int width_;  // vectors in an input capsule
 };
 

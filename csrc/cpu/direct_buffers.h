@@ -4,6 +4,7 @@
 
 #include "common/history.h"
 #include "cpu/copies.h"
+#include "cpu/tasks.h"
 
 namespace hcaps::cpu::HCAPS_ISA {
 
@@ -14,9 +15,9 @@ struct DirectBuffers {
     T* inputs;     // [j or 1][i][d]
     T* prior;      // a plane
     T* pending;    // [j][e]
-    T* row;        // one capsule, or one number for each input
+    T* row;        // [d]
     T* projected;  // [term and j][d]
-    T* factors;    // [term and j]
+    T* factors;    // [i][term and j]
   };
 
   const Problem& problem;
@@ -24,6 +25,7 @@ struct DirectBuffers {
   const int in_dim, out_dim;
   History<T> history;
   T* weights;
+  T* uniform;  // a row of a plane
 
   DirectBuffers(const Problem& problem, int threads, const Allocator& allocate)
       : problem(problem),
@@ -34,11 +36,10 @@ struct DirectBuffers {
     lay_out(problem, allocate, [&](Arena& kept, Arena& workspace) {
       history.carve(problem, plane_at(problem.batch, 0), capsule_at(problem.batch, 0), true, kept, workspace);
       weights = workspace.take<T>(matrices * out_dim * in_dim);
-      Arena one_thread;
-      carve_scratch(one_thread);
-      scratch_bytes_ = one_thread.used();
-      scratch_ = workspace.take<char>(smaller(threads, problem.batch) * scratch_bytes_);
+      uniform = workspace.take<T>(inputs);
+      scratch_.carve(workspace, smaller(threads, problem.batch), [&](Arena& arena) { carve_scratch(arena); });
     });
+    fill(uniform, inputs, problem.uniform_coupling<T>());
     for (Index row = 0; row < matrices * out_dim; row++) {
       const Index e = row % out_dim, source = (row / out_dim * problem.out_dim + e) * problem.in_dim;
       read_row(weights + row * in_dim, problem.weight, source, e < problem.out_dim ? problem.in_dim : 0,
@@ -55,25 +56,24 @@ struct DirectBuffers {
   }
 
   Scratch scratch(int thread) const {
-    Arena arena(reinterpret_cast<std::uintptr_t>(scratch_ + thread * scratch_bytes_));
+    Arena arena = scratch_.of(thread);
     return carve_scratch(arena);
   }
 
  private:
   Scratch carve_scratch(Arena& arena) const {
-    const Index summands = problem.is_backward() ? history.term_count() * problem.outputs + 1 : 0;
+    const Index summands = problem.is_backward() ? history.term_count() * problem.outputs / input_sets() : 0;
     Scratch scratch;
     scratch.inputs = arena.take<T>(input_sets() * inputs * in_dim);
     scratch.prior = arena.take<T>(plane_at(1, 0));
     scratch.pending = arena.take<T>(capsule_at(1, 0));
-    scratch.row = arena.take<T>(larger(inputs, larger(in_dim, out_dim)));
+    scratch.row = arena.take<T>(in_dim);
     scratch.projected = arena.take<T>(larger(summands, 1) * in_dim);
-    scratch.factors = arena.take<T>(summands);
+    scratch.factors = arena.take<T>(inputs * summands);
     return scratch;
   }
 
-  char* scratch_;
-  Index scratch_bytes_;
+  ThreadMemory scratch_;
 };
 
 }  // namespace hcaps::cpu::HCAPS_ISA

@@ -1,4 +1,4 @@
-// The two matrix-vector products of the direct forms. A matrix is rows of `width` vectors, zero-padded.
+// Two matrix-vector products, for a matrix whose rows are `width` whole vectors long.
 #pragma once
 
 #include "cpu/simd.h"
@@ -6,41 +6,58 @@
 namespace hcaps::cpu::HCAPS_ISA {
 
 // result[n] = rows[n] . probe, for a `count` that is a multiple of the lanes.
-template <class T>
-void dot_rows(T* result, const T* rows, Index count, int width, const T* probe) {
-  for (Index first = 0; first < count; first += kLanes<T>) {
-    const Vector<T>* block = vectors(rows) + first * width;
-    Vector<T> sums[kLanes<T>] = {};
-    for (int part = 0; part < width; part++) {
+template <class T, class V = Vector<T>>
+HCAPS_INLINE void dot_rows(T* result, const T* rows, Index count, int width, const T* probe) {
+  constexpr int kSide = sizeof(V) / sizeof(T);
+  const Index pitch = width * kSide;
+  for (Index first = 0; first < count; first += kSide) {
+    V sums[kSide] = {};
+    for (Index d = 0; d < pitch; d += kSide) {
       HCAPS_UNROLL
-      for (int n = 0; n < kLanes<T>; n++) sums[n] += block[n * width + part] * vectors(probe)[part];
+      for (int n = 0; n < kSide; n++) {
+        sums[n] += load_vector<V>(rows + (first + n) * pitch + d) * load_vector<V>(probe + d);
+      }
     }
     store_vector(result + first, sum_each(sums));
   }
 }
 
-// result = sum over n of factors[n] rows[n], for a `count` that is a multiple of two.
-template <class T>
-void combine_rows(T* result, const T* rows, Index count, int width, const T* factors) {
+// result = sum over n of factors[n] rows[n]
+template <class T, class V = Vector<T>>
+HCAPS_INLINE void combine_rows(T* result, const T* rows, Index count, int width, const T* factors) {
+  constexpr int kSide = sizeof(V) / sizeof(T);
   constexpr Index kChain = 128;  // short chains, added together, keep long sums accurate
-  in_blocks<4>(width, [&](auto size, int first) HCAPS_LAMBDA {
-    constexpr int kParts = decltype(size)::value;
-    Vector<T> total[kParts] = {};
-    for (Index start = 0; start < count; start += kChain) {
-      Vector<T> even[kParts] = {}, odd[kParts] = {};
-      for (Index n = start; n < smaller(count, start + kChain); n += 2) {
-        const Vector<T>* row = vectors(rows) + n * width + first;
+  in_blocks<8>(width, [&](auto size, int first) HCAPS_LAMBDA {
+    // Narrow blocks take several rows at once, to keep enough sums in flight.
+    constexpr int kParts = decltype(size)::value, kRows = kParts == 1 ? 4 : 8 / kParts;
+    for (Index start = 0; start == 0 || start < count; start += kChain) {
+      V sums[kRows][kParts] = {};
+      const auto add = [&](V(&sum)[kParts], Index n) HCAPS_LAMBDA {
         HCAPS_UNROLL
         for (int part = 0; part < kParts; part++) {
-          even[part] += factors[n] * row[part];
-          odd[part] += factors[n + 1] * row[width + part];
+          sum[part] += factors[n] * load_vector<V>(rows + (n * width + first + part) * kSide);
+        }
+      };
+      const Index end = smaller(count, start + kChain);
+      Index n = start;
+      for (; n + kRows <= end; n += kRows) {
+        HCAPS_UNROLL
+        for (int row = 0; row < kRows; row++) {
+          add(sums[row], n + row);
         }
       }
+      for (; n < end; n++) {
+        add(sums[0], n);
+      }
       HCAPS_UNROLL
-      for (int part = 0; part < kParts; part++) total[part] += even[part] + odd[part];
+      for (int part = 0; part < kParts; part++) {
+        T* target = result + (first + part) * kSide;
+        for (int row = 1; row < kRows; row++) {
+          sums[0][part] += sums[row][part];
+        }
+        store_vector(target, start ? load_vector<V>(target) + sums[0][part] : sums[0][part]);
+      }
     }
-    HCAPS_UNROLL
-    for (int part = 0; part < kParts; part++) vectors(result)[first + part] = total[part];
   });
 }
 

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "cpu/api.h"
+#include "cpu/pages.h"
 
 #define HCAPS_DECLARE_KERNELS(isa)                   \
   namespace hcaps::cpu::isa {                        \
@@ -44,14 +45,29 @@ std::atomic<std::size_t> chosen{0};
 }  // namespace
 
 void route(const Problem& problem, int threads, const Allocator& allocate) {
-  runnable()[chosen].route(problem, threads, allocate);
+  const auto advise = [](const Tensor& tensor, Index count) {
+    prefer_huge_pages(tensor.data, count * element_bytes(tensor.dtype));
+  };
+  const Index u_rows = problem.batch * problem.inputs * (problem.form == Form::kVotes ? problem.outputs : 1);
+  advise(problem.grad_u, u_rows * problem.in_dim);
+  advise(problem.grad_weight, problem.weight_count());
+  if (!problem.is_backward()) {
+    prefer_huge_pages(problem.state.data, problem.state_bytes);
+  }
+  runnable()[chosen].route(problem, threads, [&](std::size_t bytes) {
+    const std::uintptr_t address = allocate(bytes);
+    prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+    return address;
+  });
 }
 
 void squash(const SquashProblem& problem, int threads) { runnable()[chosen].squash(problem, threads); }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Kernels& kernels : runnable()) names.push_back(kernels.name);
+  for (const Kernels& kernels : runnable()) {
+    names.push_back(kernels.name);
+  }
   return names;
 }
 

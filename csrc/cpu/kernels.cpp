@@ -1,6 +1,7 @@
 // The CPU kernels' entry points. Compiled once for each instruction set, into a namespace of its name.
 #include "cpu/dense.h"
 #include "cpu/direct.h"
+#include "cpu/few_samples.h"
 #include "cpu/squash.h"
 
 namespace hcaps::cpu::HCAPS_ISA {
@@ -20,6 +21,8 @@ void route(const Problem& problem, int threads, const Allocator& allocate) {
   const bool precise = problem.u.dtype == Dtype::kFloat64;
   if (problem.form != Form::kDense) {
     (precise ? DirectSteps<double>::run : DirectSteps<float>::run)(problem, threads, allocate);
+  } else if (!precise && FewSamples<float>::suits(problem)) {
+    FewSamples<float>::run(problem, threads, allocate);
   } else if (precise) {
     DenseSteps<DenseProducts<double, 1, 0, 0>>::run(problem, threads, allocate);
   } else {

@@ -24,6 +24,10 @@ using Vector = typename VectorOf<T, Bytes>::type;
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// For kernels with d in the lanes, since D is usually 8.
+template <class T>
+using NarrowVector = Vector<T, (kVectorBytes > 32 ? 32 : kVectorBytes)>;
+
 template <class V, class T>
 HCAPS_INLINE V load_vector(const T* source) {
   V value;
@@ -54,14 +58,18 @@ HCAPS_INLINE const Vector<T>* vectors(const T* aligned) {
 template <class T>
 HCAPS_INLINE T sum_lanes(Vector<T> value) {
   T sum = 0;
-  for (int lane = 0; lane < kLanes<T>; lane++) sum += value[lane];
+  for (int lane = 0; lane < kLanes<T>; lane++) {
+    sum += value[lane];
+  }
   return sum;
 }
 
 template <class T>
 HCAPS_INLINE T max_lanes(Vector<T> value) {
   T top = value[0];
-  for (int lane = 1; lane < kLanes<T>; lane++) top = value[lane] > top ? value[lane] : top;
+  for (int lane = 1; lane < kLanes<T>; lane++) {
+    top = value[lane] > top ? value[lane] : top;
+  }
   return top;
 }
 
@@ -73,7 +81,9 @@ HCAPS_INLINE T dot_product(const T* left, const T* right, Index count) {
     sums += load_vector<Vector<T>>(left + n) * load_vector<Vector<T>>(right + n);
   }
   T sum = n ? sum_lanes<T>(sums) : 0;
-  for (; n < count; n++) sum += left[n] * right[n];
+  for (; n < count; n++) {
+    sum += left[n] * right[n];
+  }
   return sum;
 }
 
@@ -93,7 +103,9 @@ HCAPS_INLINE Vector<float> exp_nonpositive(Vector<float> x) {
 }
 
 HCAPS_INLINE Vector<double> exp_nonpositive(Vector<double> x) {
-  for (int lane = 0; lane < kLanes<double>; lane++) x[lane] = exp(x[lane]);
+  for (int lane = 0; lane < kLanes<double>; lane++) {
+    x[lane] = exp(x[lane]);
+  }
   return x;
 }
 
@@ -121,7 +133,9 @@ HCAPS_INLINE V sum_each(V (&rows)[Count]) {
     swap_runs<Run>(rows[n], rows[n + Run], std::make_integer_sequence<int, Count>{});
     rows[n] += rows[n + Run];
   }
-  if constexpr (Run > 1) return sum_each<V, Count, Run / 2>(rows);
+  if constexpr (Run > 1) {
+    return sum_each<V, Count, Run / 2>(rows);
+  }
   return rows[0];
 }
 
@@ -129,16 +143,24 @@ template <class V, int Count, int Run = Count / 2>
 HCAPS_INLINE void transpose(V (&rows)[Count]) {
   HCAPS_UNROLL
   for (int n = 0; n < Count; n++) {
-    if (!(n & Run)) swap_runs<Run>(rows[n], rows[n + Run], std::make_integer_sequence<int, Count>{});
+    if (!(n & Run)) {
+      swap_runs<Run>(rows[n], rows[n + Run], std::make_integer_sequence<int, Count>{});
+    }
   }
-  if constexpr (Run > 1) transpose<V, Count, Run / 2>(rows);
+  if constexpr (Run > 1) {
+    transpose<V, Count, Run / 2>(rows);
+  }
 }
 
 // Covers [start, count) with blocks of Size, then of its halves: body(constant size, first index).
 template <int Size, class Body>
 HCAPS_INLINE void in_blocks(int count, const Body& body, int start = 0) {
-  for (; start + Size <= count; start += Size) body(std::integral_constant<int, Size>{}, start);
-  if constexpr (Size > 1) in_blocks<Size / 2>(count, body, start);
+  for (; start + Size <= count; start += Size) {
+    body(std::integral_constant<int, Size>{}, start);
+  }
+  if constexpr (Size > 1) {
+    in_blocks<Size / 2>(count, body, start);
+  }
 }
 
 }  // namespace hcaps::cpu::HCAPS_ISA

@@ -17,7 +17,9 @@ std::map<std::string, double> seconds_by_kernel;
 void share_out(int threads, Index tasks, TaskFunction function, const void* body) {
   // Staying out of OpenMP also keeps one thread safe after a fork.
   if (threads == 1 || tasks <= 1) {
-    for (Index task = 0; task < tasks; task++) function(body, task, 0);
+    for (Index task = 0; task < tasks; task++) {
+      function(body, task, 0);
+    }
     return;
   }
   // The whole team is asked for even when tasks are few, since libgomp ends and restarts threads whenever
@@ -28,7 +30,9 @@ void share_out(int threads, Index tasks, TaskFunction function, const void* body
   {
     const int worker = workers++;
     if (worker < tasks) {
-      for (Index task = next++; task < tasks; task = next++) function(body, task, worker);
+      for (Index task = next++; task < tasks; task = next++) {
+        function(body, task, worker);
+      }
     }
   }
 }
@@ -36,7 +40,9 @@ void share_out(int threads, Index tasks, TaskFunction function, const void* body
 }  // namespace
 
 void run_tasks(const char* kernel, int threads, Index tasks, TaskFunction function, const void* body) {
-  if (!profiling) return share_out(threads, tasks, function, body);
+  if (!profiling) {
+    return share_out(threads, tasks, function, body);
+  }
   const auto start = std::chrono::steady_clock::now();
   share_out(threads, tasks, function, body);
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;

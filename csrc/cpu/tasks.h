@@ -1,9 +1,43 @@
 // Runs a kernel's tasks on OpenMP's threads, which torch shares.
 #pragma once
 
-#include "common/elements.h"
+#include "common/memory.h"
 
 namespace hcaps::cpu {
+
+struct Range {
+  Index begin, end;
+
+  HCAPS_INLINE Index size() const { return end - begin; }
+};
+
+// [0, total) in pieces of `step`.
+struct Pieces {
+  Index total, step;
+
+  HCAPS_INLINE Index count() const { return ceil_div(total, step); }
+  HCAPS_INLINE Range operator[](Index piece) const {
+    return {piece * step, smaller(total, (piece + 1) * step)};
+  }
+};
+
+// Equal blocks of the workspace, one for each thread.
+class ThreadMemory {
+ public:
+  // `carve_one` takes one thread's buffers from an arena.
+  template <class Carve>
+  HCAPS_INLINE void carve(Arena& workspace, Index threads, Carve carve_one) {
+    Arena measure;
+    carve_one(measure);
+    bytes_ = measure.used();
+    base_ = reinterpret_cast<std::uintptr_t>(workspace.take<char>(threads * bytes_));
+  }
+  HCAPS_INLINE Arena of(int thread) const { return Arena(base_ + thread * bytes_); }
+
+ private:
+  std::uintptr_t base_;
+  Index bytes_;
+};
 
 using TaskFunction = void (*)(const void* body, Index task, int thread);
 

@@ -25,17 +25,27 @@ struct CapsuleSteps {
   // `pending` is the transform's result.
   HCAPS_DEVICE void activate(int r, Quad pending) const {
     Quad sums = pending;
-    if (problem.bias) add(sums, read(problem.bias, capsule % problem.outputs));
+    if (problem.bias) {
+      add(sums, read(problem.bias, capsule % problem.outputs));
+    }
     const T scale = problem.activation_at(r).scale(dot(sums, sums));
-    if (!active) return;
+    if (!active) {
+      return;
+    }
     store_packet(history.sums(r) + offset(), sums);
 
     const bool present = is_present();
     Quad v;
     HCAPS_UNROLL
-    for (int n = 0; n < 4; n++) v[n] = present ? scale * sums[n] : 0;
-    if (r == problem.last()) return write(problem.v, v);
-    if (r > 0) add(v, load_packet<4>(history.total(r) + offset()));
+    for (int n = 0; n < 4; n++) {
+      v[n] = present ? scale * sums[n] : 0;
+    }
+    if (r == problem.last()) {
+      return write(problem.v, v);
+    }
+    if (r > 0) {
+      add(v, load_packet<4>(history.total(r) + offset()));
+    }
     store_packet(history.total(r + 1) + offset(), v);
   }
 
@@ -44,24 +54,34 @@ struct CapsuleSteps {
     if (active) {
       sums = load_packet<4>(history.sums(r) + offset());
       if (r == problem.last()) {
-        if (is_real()) grad_v = read(problem.grad_v, capsule);
+        if (is_real()) {
+          grad_v = read(problem.grad_v, capsule);
+        }
       } else {
-        if (r + 1 < problem.last()) add(grad_v, load_packet<4>(history.grad_total() + offset()));
+        if (r + 1 < problem.last()) {
+          add(grad_v, load_packet<4>(history.grad_total() + offset()));
+        }
         store_packet(history.grad_total() + offset(), grad_v);
       }
     }
     const Activation activation = problem.activation_at(r);
     const T q = dot(sums, sums), scale = activation.scale(q),
             radial = activation.radial(q, dot(sums, grad_v));
-    if (!active) return;
+    if (!active) {
+      return;
+    }
 
     const bool present = is_present();
     Quad grad_sums;
     HCAPS_UNROLL
-    for (int n = 0; n < 4; n++) grad_sums[n] = present ? scale * grad_v[n] + radial * sums[n] : 0;
+    for (int n = 0; n < 4; n++) {
+      grad_sums[n] = present ? scale * grad_v[n] + radial * sums[n] : 0;
+    }
     store_packet(history.grad_sums(r) + offset(), grad_sums);
 
-    if (!problem.grad_bias || r > 0) return;
+    if (!problem.grad_bias || r > 0) {
+      return;
+    }
     for (int later = 1; later < problem.iterations; later++) {
       add(grad_sums, load_packet<4>(history.grad_sums(later) + offset()));
     }
@@ -70,7 +90,9 @@ struct CapsuleSteps {
 
   HCAPS_DEVICE static void add(Quad& sum, const Quad& other) {
     HCAPS_UNROLL
-    for (int n = 0; n < 4; n++) sum[n] += other[n];
+    for (int n = 0; n < 4; n++) {
+      sum[n] += other[n];
+    }
   }
 
  private:
@@ -81,7 +103,9 @@ struct CapsuleSteps {
   HCAPS_DEVICE T dot(const Quad& left, const Quad& right) const {
     T sum = 0;
     HCAPS_UNROLL
-    for (int n = 0; n < 4; n++) sum += left[n] * right[n];
+    for (int n = 0; n < 4; n++) {
+      sum += left[n] * right[n];
+    }
     return team.reduce(sum, Add{});
   }
 
@@ -90,7 +114,9 @@ struct CapsuleSteps {
     HCAPS_UNROLL
     for (int n = 0; n < 4; n++) {
       const int e = 4 * team.rank + n;
-      if (e < problem.out_dim) values[n] = load<T>(source, row * problem.out_dim + e);
+      if (e < problem.out_dim) {
+        values[n] = load<T>(source, row * problem.out_dim + e);
+      }
     }
     return values;
   }
@@ -99,7 +125,9 @@ struct CapsuleSteps {
     HCAPS_UNROLL
     for (int n = 0; n < 4; n++) {
       const int e = 4 * team.rank + n;
-      if (is_real() && e < problem.out_dim) store(target, capsule * problem.out_dim + e, values[n]);
+      if (is_real() && e < problem.out_dim) {
+        store(target, capsule * problem.out_dim + e, values[n]);
+      }
     }
   }
 };

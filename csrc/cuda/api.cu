@@ -22,7 +22,9 @@ __global__ void __launch_bounds__(kSquashThreads)
   for (Index at = begin; at < end; at += team.size) {
     const T s = load<T>(problem.s, at);
     q += s * s;
-    if (problem.grad_v) dot += s * load<T>(problem.grad_v, at);
+    if (problem.grad_v) {
+      dot += s * load<T>(problem.grad_v, at);
+    }
   }
   q = team.reduce(q, Add{});
   const T scale = problem.activation.scale(q);

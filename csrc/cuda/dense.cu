@@ -15,30 +15,39 @@ class DenseSteps {
  public:
   static void run(const Problem& problem, Queue queue, int processors, const Allocator& allocate) {
     DenseSteps steps(problem, queue, processors, allocate);
-    if (problem.is_backward()) return run_backward(problem, steps);
+    if (problem.is_backward()) {
+      return run_backward(problem, steps);
+    }
     steps.pack();
     run_forward(problem, steps);
   }
 
   void sweep(int r) {
-    if (problem_.is_uniform(r)) return launch_sweep<SweepKind::kUniform>(nullptr, nullptr, nullptr);
+    if (problem_.is_uniform(r)) {
+      return launch_sweep<SweepKind::kUniform>(nullptr, nullptr, nullptr);
+    }
     T* plane = history_.probabilities(r);
     if (r > 0 && plan_.fused) {
       return launch_sweep<SweepKind::kFused>(history_.total(r), nullptr,
                                              problem_.keeps_plane(r) ? plane : nullptr);
     }
-    if (r > 0) launch_sweep<SweepKind::kAgreement>(history_.total(r), nullptr, plane);
+    if (r > 0) {
+      launch_sweep<SweepKind::kAgreement>(history_.total(r), nullptr, plane);
+    }
     couple(r);
     launch_sweep<SweepKind::kTransform>(nullptr, history_.couplings(r), nullptr);
   }
 
   void sweep_backward(int r) {
     T* plane = history_.grad_logits(r);
-    if (plan_.fused)
+    if (plan_.fused) {
       return launch_sweep<SweepKind::kFused>(history_.grad_sums(r), history_.couplings(r), plane);
+    }
     launch_sweep<SweepKind::kAgreement>(history_.grad_sums(r), nullptr, plane);
     couple(r);
-    if (r > 0) launch_sweep<SweepKind::kTransform>(nullptr, plane, nullptr);
+    if (r > 0) {
+      launch_sweep<SweepKind::kTransform>(nullptr, plane, nullptr);
+    }
   }
 
   void activate(int r) {
@@ -67,7 +76,9 @@ class DenseSteps {
                                          unsigned(input_blocks)};
     launch(gradients_kernel<Math>, input_blocks + ceil_div(weight_warps, kGradientWarps),
            kGradientWarps * kWarp, kGradientWarps * kWarp * sizeof(T), queue_, arguments);
-    if (partial) launch_threads(sum_splits_kernel<T>, problem_.weight_count());
+    if (partial) {
+      launch_threads(sum_splits_kernel<T>, problem_.weight_count());
+    }
   }
 
  private:
@@ -90,10 +101,13 @@ class DenseSteps {
       arguments_.partial_grad_weights =
           splits ? workspace.take<T>(plan_.batch_splits * problem.weight_count()) : nullptr;
       arguments_.weight = problem.weight;
-      if (pads)
+      if (pads) {
         arguments_.weight.data = workspace.take<char>(padded_weights * element_bytes(problem.weight.dtype));
+      }
     });
-    if (pads) launch_threads(pad_weight_kernel<T>, padded_weights);
+    if (pads) {
+      launch_threads(pad_weight_kernel<T>, padded_weights);
+    }
   }
 
   void pack() { launch_transposition(pack_kernel<T>, problem_.inputs * shape_.depth()); }
@@ -110,7 +124,9 @@ class DenseSteps {
   void launch_sweep(const T* probe, const T* known, T* plane) {
     // float64 is for checking gradients, and gets no second build.
     if constexpr (!Shallow && std::is_same_v<T, float>) {
-      if (shape_.steps == 1) return launch_sweep<Kind, true>(probe, known, plane);
+      if (shape_.steps == 1) {
+        return launch_sweep<Kind, true>(probe, known, plane);
+      }
     }
     const SweepArguments<T> arguments{shape_,
                                       plan_.column_blocks,
@@ -147,8 +163,9 @@ class DenseSteps {
 }  // namespace
 
 void route_dense(const Problem& problem, Queue queue, int processors, const Allocator& allocate) {
-  if (problem.u.dtype == Dtype::kFloat64)
+  if (problem.u.dtype == Dtype::kFloat64) {
     return DenseSteps<Float64>::run(problem, queue, processors, allocate);
+  }
   const bool exact = !problem.allow_tf32 && problem.weight.dtype == Dtype::kFloat32;
   (exact ? DenseSteps<Float32>::run : DenseSteps<Tf32>::run)(problem, queue, processors, allocate);
 }

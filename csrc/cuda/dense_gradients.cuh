@@ -53,7 +53,9 @@ class Gradients {
         for (int n = 0; n < kInputs; n++) {
           const auto* matrix = weights + shape_.weight_at(input(n), column) + first_d_ + lane_.g;
           HCAPS_UNROLL
-          for (int e = 0; e < 4; e++) w[n][e] = matrix[(4 * lane_.t + e) * shape_.depth()];
+          for (int e = 0; e < 4; e++) {
+            w[n][e] = matrix[(4 * lane_.t + e) * shape_.depth()];
+          }
         }
       });
       vote_gradients(grad_votes, sample, column, 4 * lane_.t);
@@ -73,7 +75,9 @@ class Gradients {
       for (int c = 0; c < 4; c++) {
         const T sum = team.reduce(sums[n][c], Add{});
         const Index b = sample + c / 2, i = first_ + n, d = first_d_ + 2 * lane_.t + c % 2;
-        if (team.rank > 0 || b >= problem_.batch || i >= shape_.inputs || d >= problem_.in_dim) continue;
+        if (team.rank > 0 || b >= problem_.batch || i >= shape_.inputs || d >= problem_.in_dim) {
+          continue;
+        }
         store(problem_.grad_u, (b * shape_.inputs + i) * problem_.in_dim + d,
               problem_.reads_input(b, i) ? sum : 0);
       }
@@ -84,14 +88,18 @@ class Gradients {
   HCAPS_DEVICE void weight_gradient() const {
     const int column = rest_ % shape_.columns;
     const Index split = rest_ / shape_.columns, size = arguments_.plan.batch_split_size;
-    if (split >= arguments_.plan.batch_splits) return;
+    if (split >= arguments_.plan.batch_splits) {
+      return;
+    }
     T sums[kInputs][4] = {};
     for (Index half = split * size; half < smaller(shape_.half_tiles, (split + 1) * size); half++) {
       const Index sample = half * kHalfTile + 4 * lane_.t;
       const T* packed = arguments_.packed + (first_d_ + lane_.g) * kTile + sample % kTile;
       Packet<T, 4> u[kInputs];
       HCAPS_UNROLL
-      for (int n = 0; n < kInputs; n++) u[n] = load_packet<4>(packed + shape_.packed_at(half / 2, input(n)));
+      for (int n = 0; n < kInputs; n++) {
+        u[n] = load_packet<4>(packed + shape_.packed_at(half / 2, input(n)));
+      }
       T grad_votes[kInputs][4][2];
       vote_gradients(grad_votes, sample, column, 2 * lane_.g);
       HCAPS_UNROLL
@@ -112,7 +120,9 @@ class Gradients {
       for (int c = 0; c < 4; c++) {
         const int e = column % shape_.slices * kSlice + 2 * lane_.g + c / 2,
                   d = first_d_ + 2 * lane_.t + c % 2;
-        if (first_ + n >= shape_.inputs || e >= problem_.out_dim || d >= problem_.in_dim) continue;
+        if (first_ + n >= shape_.inputs || e >= problem_.out_dim || d >= problem_.in_dim) {
+          continue;
+        }
         store(arguments_.grad_weight, (matrix * problem_.out_dim + e) * problem_.in_dim + d, sums[n][c]);
       }
     }
@@ -132,16 +142,20 @@ class Gradients {
       const Term<T> term = arguments_.history.term(index);
       Packet<T, Entries> values[Samples];
       HCAPS_UNROLL
-      for (int b = 0; b < Samples; b++)
+      for (int b = 0; b < Samples; b++) {
         values[b] = load_packet<Entries>(term.capsules + capsule + shape_.capsule_at(b, 0));
+      }
       HCAPS_UNROLL
       for (int n = 0; n < kInputs; n++) {
         Packet<T, Samples> factors;
         HCAPS_UNROLL
-        for (int b = 0; b < Samples; b++) factors[b] = arguments_.uniform;
+        for (int b = 0; b < Samples; b++) {
+          factors[b] = arguments_.uniform;
+        }
         // Only the first term can be uniform.
-        if (!starts || term.plane)
+        if (!starts || term.plane) {
           factors = load_packet<Samples>(term.plane + entry + shape_.plane_at(0, input(n) - first_, 0));
+        }
         HCAPS_UNROLL
         for (int k = 0; k < Samples * Entries; k++) {
           T& sum = result[n][k / Entries][k % Entries];
@@ -151,7 +165,9 @@ class Gradients {
       }
     };
     add_term(0, true);
-    for (int index = 1; index < arguments_.history.term_count(); index++) add_term(index, false);
+    for (int index = 1; index < arguments_.history.term_count(); index++) {
+      add_term(index, false);
+    }
   }
 
   // Two products over four of a lane's summands, added up outside the tensor cores, which truncate.
@@ -159,10 +175,13 @@ class Gradients {
   HCAPS_DEVICE static void add_product(T (&sums)[4], Left left, const T (&right)[4]) {
     T product[4] = {};
     HCAPS_UNROLL
-    for (int k = 0; k < 4; k += 2)
+    for (int k = 0; k < 4; k += 2) {
       Math::multiply_add(product, left(k), operand<Math>(right[k], right[k + 1]));
+    }
     HCAPS_UNROLL
-    for (int c = 0; c < 4; c++) sums[c] += product[c];
+    for (int c = 0; c < 4; c++) {
+      sums[c] += product[c];
+    }
   }
 
   const GradientArguments<T>& arguments_;

@@ -51,13 +51,15 @@ __global__ void __launch_bounds__(kSmallThreads)
       [&](int sample, int column) -> T {
         const Index b = Index{tile} * kTile + sample;
         const int i = (first + column) / shape.depth(), d = (first + column) % shape.depth();
-        if (b >= problem.batch || i >= shape.inputs || d >= problem.in_dim || !problem.reads_input(b, i))
+        if (b >= problem.batch || i >= shape.inputs || d >= problem.in_dim || !problem.reads_input(b, i)) {
           return 0;
+        }
         return load<T>(problem.u, (b * shape.inputs + i) * problem.in_dim + d);
       },
       [&](int column, int sample, T value) {
-        if (first + column < width)
+        if (first + column < width) {
           arguments.packed[(Index{tile} * width + first + column) * kTile + sample] = value;
+        }
       });
 }
 
@@ -70,16 +72,24 @@ __global__ void __launch_bounds__(kSmallThreads)
   const Index tile = blockIdx.x / squares, first = blockIdx.x % squares * kTile;
   transpose_square<T>(
       [&](int column, int sample) -> T {
-        if (first + column >= width) return 0;
+        if (first + column >= width) {
+          return 0;
+        }
         const Index at = (tile * width + first + column) * kTile + sample;
-        if (!problem.is_backward()) return arguments.history.couplings(problem.last())[at];
+        if (!problem.is_backward()) {
+          return arguments.history.couplings(problem.last())[at];
+        }
         T sum = 0;
-        for (int r = 0; r < problem.iterations; r++) sum += arguments.history.grad_logits(r)[at];
+        for (int r = 0; r < problem.iterations; r++) {
+          sum += arguments.history.grad_logits(r)[at];
+        }
         return sum;
       },
       [&](int sample, int column, T value) {
         const Index b = tile * kTile + sample;
-        if (b >= problem.batch || first + column >= width) return;
+        if (b >= problem.batch || first + column >= width) {
+          return;
+        }
         store(problem.is_backward() ? problem.grad_logits : problem.coupling, b * width + first + column,
               value);
       });
@@ -92,7 +102,9 @@ __global__ void __launch_bounds__(kSmallThreads)
   const Problem& problem = arguments.problem;
   const DenseShape& shape = arguments.plan.shape;
   const Index at = global_thread(), row = at / shape.depth(), matrix = row / (shape.slices * kSlice);
-  if (at >= shape.weight_at(shape.inputs, 0)) return;
+  if (at >= shape.weight_at(shape.inputs, 0)) {
+    return;
+  }
   const int d = at % shape.depth(), e = row % (shape.slices * kSlice);
   const bool real = d < problem.in_dim && e < problem.out_dim;
   const Index source = (matrix * problem.out_dim + e) * problem.in_dim + d;
@@ -105,7 +117,9 @@ __global__ void __launch_bounds__(kSmallThreads)
     sum_splits_kernel(const __grid_constant__ DenseArguments<T> arguments) {
   const Problem& problem = arguments.problem;
   const Index at = global_thread(), size = problem.weight_count();
-  if (at >= size) return;
+  if (at >= size) {
+    return;
+  }
   T sum = 0;
   for (int split = 0; split < arguments.plan.batch_splits; split++) {
     sum += arguments.partial_grad_weights[split * size + at];
@@ -161,7 +175,9 @@ __global__ void __launch_bounds__(kSmallThreads)
     }
   }
   HCAPS_UNROLL
-  for (int n = 0; n < 4; n++) pending[n] = chunks.reduce(pending[n], Add{});
+  for (int n = 0; n < 4; n++) {
+    pending[n] = chunks.reduce(pending[n], Add{});
+  }
   problem.is_backward() ? steps.activate_backward(r, pending) : steps.activate(r, pending);
 }
 

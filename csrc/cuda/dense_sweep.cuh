@@ -117,7 +117,9 @@ class Sweep {
       }
     }
 
-    if (Kind == SweepKind::kAgreement || !writes_) return;
+    if (Kind == SweepKind::kAgreement || !writes_) {
+      return;
+    }
     T* target = arguments_.partial_sums + chunk_ * shape_.capsules_size();
     each_pair([&](int m, int h, int n, Index at) {
       store_packet(target + at, Packet<T, 2>{{sums[m][h][n], sums[m][h][n + 1]}});
@@ -132,14 +134,18 @@ class Sweep {
     for (int sample = 0; sample < 4; sample++) {
       const Index at = shape_.capsule_at(Index{tile_} * kTile + 4 * lane_.g + sample, column_) + 2 * lane_.t;
       HCAPS_UNROLL
-      for (int h = 0; h < 2; h++) body(sample / 2, h, sample % 2 * 2, at + 8 * h);
+      for (int h = 0; h < 2; h++) {
+        body(sample / 2, h, sample % 2 * 2, at + 8 * h);
+      }
     }
   }
 
   template <class Element>
   HCAPS_DEVICE static void copy_four(Element* target, const Element* source) {
     copy_async<sizeof(Element) == 2 ? 8 : 16>(target, source);
-    if (sizeof(Element) == 8) copy_async<16>(target + 2, source + 2);
+    if (sizeof(Element) == 8) {
+      copy_async<16>(target + 2, source + 2);
+    }
   }
 
   // Starts the copies for one step of d of a group. Past the last input, that one is fetched again.
@@ -187,8 +193,9 @@ class Sweep {
       for (int m = 0; m < 2; m++) {
         const auto samples = operand<Math>(even[2 * m], even[2 * m + 1], odd[2 * m], odd[2 * m + 1]);
         HCAPS_UNROLL
-        for (int h = 0; h < 2; h++)
+        for (int h = 0; h < 2; h++) {
           Math::multiply_add(votes[n][m][h], samples, operand<Math>(w[h][0], w[h][1]));
+        }
       }
     }
   }
@@ -210,12 +217,16 @@ class Sweep {
 
   HCAPS_DEVICE T sum_slices(const T* first) const {
     T sum = first[0];
-    for (int slice = 1; slice < shape_.slices; slice++) sum += first[slice * Memory::kRows];
+    for (int slice = 1; slice < shape_.slices; slice++) {
+      sum += first[slice * Memory::kRows];
+    }
     return sum;
   }
 
   HCAPS_DEVICE void write_agreement(int first, int count) const {
-    if (!writes_ || warp_ != first_slice_) return;
+    if (!writes_ || warp_ != first_slice_) {
+      return;
+    }
     for (int n = 0; n < count; n++) {
       arguments_.plane[shape_.plane_at(tile_, first + n, output_) + lane_.index] =
           sum_slices(shared_ + memory_.logits(warp_) + n * kTile + lane_.index);
@@ -228,12 +239,16 @@ class Sweep {
     for (int n = warp_; n < count; n += memory_.warps) {
       T* row = shared_ + memory_.logits(0) + n * kTile + lane_.index;
       const T* couplings = known + n * kTile + lane_.index;
-      for (int j = 0; shape_.slices > 1 && j < outputs; j++) row[j * stride] = sum_slices(row + j * stride);
+      for (int j = 0; shape_.slices > 1 && j < outputs; j++) {
+        row[j * stride] = sum_slices(row + j * stride);
+      }
 
       const Index at = shape_.plane_at(tile_, first + n, 0) + lane_.index;
       const auto write = [&](int j, T value) {
         row[j * stride] = value;
-        if (arguments_.plane) arguments_.plane[at + j * kTile] = value;
+        if (arguments_.plane) {
+          arguments_.plane[at + j * kTile] = value;
+        }
       };
       if (arguments_.known) {
         softmax_backward<T>(
@@ -250,7 +265,9 @@ class Sweep {
                               int count) const {
     HCAPS_UNROLL
     for (int n = 0; n < kInputs; n++) {
-      if (n >= count) break;
+      if (n >= count) {
+        break;
+      }
       const T uniform = arguments_.uniform;
       const auto factor = Kind == SweepKind::kUniform ? Packet<T, 4>{{uniform, uniform, uniform, uniform}}
                                                       : load_packet<4>(factors + n * kTile + 4 * lane_.g);
@@ -261,7 +278,9 @@ class Sweep {
   template <class Body>
   HCAPS_DEVICE static void each_entry(Body body) {
     HCAPS_UNROLL
-    for (int entry = 0; entry < 16; entry++) body(entry / 8, entry / 4 % 2, entry % 4);
+    for (int entry = 0; entry < 16; entry++) {
+      body(entry / 8, entry / 4 % 2, entry % 4);
+    }
   }
 
   const SweepArguments<T>& arguments_;

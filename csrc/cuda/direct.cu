@@ -40,15 +40,21 @@ class DirectSteps {
 
   HCAPS_DEVICE void sweep(int r) const {
     const bool uniform = problem_.is_uniform(r);
-    if (r > 0) agree(history_.probabilities(r), history_.total(r));
-    if (!uniform) couple(r);
+    if (r > 0) {
+      agree(history_.probabilities(r), history_.total(r));
+    }
+    if (!uniform) {
+      couple(r);
+    }
     transform(uniform ? nullptr : history_.couplings(r));
   }
 
   HCAPS_DEVICE void sweep_backward(int r) const {
     agree(history_.grad_logits(r), history_.grad_sums(r));
     couple(r);
-    if (r > 0) transform(history_.grad_logits(r));
+    if (r > 0) {
+      transform(history_.grad_logits(r));
+    }
   }
 
   HCAPS_DEVICE void activate(int r) const {
@@ -71,7 +77,9 @@ class DirectSteps {
   HCAPS_DEVICE void write_grad_logits() const {
     for (int pair = threadIdx.x; pair < inputs_ * outputs_; pair += blockDim.x) {
       T sum = 0;
-      for (int r = 0; r < problem_.iterations; r++) sum += history_.grad_logits(r)[plane_ + pair];
+      for (int r = 0; r < problem_.iterations; r++) {
+        sum += history_.grad_logits(r)[plane_ + pair];
+      }
       store(problem_.grad_logits, plane_ + pair, sum);
     }
   }
@@ -79,8 +87,12 @@ class DirectSteps {
   HCAPS_DEVICE void gradients() const {
     for (int index = 0; index < history_.term_count(); index++) {
       const Term<T> term = history_.term(index);
-      if (problem_.grad_u) project(projected_ + Index{index} * outputs_ * dim_, term.capsules);
-      if (!problem_.weight_left) continue;
+      if (problem_.grad_u) {
+        project(projected_ + Index{index} * outputs_ * dim_, term.capsules);
+      }
+      if (!problem_.weight_left) {
+        continue;
+      }
       const Index row = (sample_ * history_.term_count() + index) * outputs_;
       mix(static_cast<T*>(problem_.weight_right.data) + row * dim_, dim_, term.plane);
       const int out_dim = problem_.out_dim;
@@ -89,7 +101,9 @@ class DirectSteps {
               term.capsules[capsules_ + n / out_dim * pitch_ + n % out_dim]);
       }
     }
-    if (problem_.grad_u) write_grad_u();
+    if (problem_.grad_u) {
+      write_grad_u();
+    }
   }
 
  private:
@@ -149,7 +163,9 @@ class DirectSteps {
   // Carries the capsules back into the inputs' space, as [j][d].
   HCAPS_DEVICE void project(T* result, const T* capsules) const {
     in_teams(outputs_ * dim_, 1, [&](const LaneTeam& team, int item, bool exists) {
-      if (!exists) return;
+      if (!exists) {
+        return;
+      }
       const int j = item / dim_, d = item % dim_;
       const T* capsule = capsules + capsules_ + Index{j} * pitch_;
       result[item] = problem_.weight
@@ -170,7 +186,9 @@ class DirectSteps {
                    Index{input_sets()} * dim_,
                    [&](int i) { return plane ? plane[plane_ + i * outputs_ + j] : uniform; },
                    [&](int i) { return !masked || problem_.reads_u(sample_, i, j); });
-               if (exists && team.rank == 0) result[item] = sum;
+               if (exists && team.rank == 0) {
+                 result[item] = sum;
+               }
              });
   }
 
@@ -180,18 +198,24 @@ class DirectSteps {
       const int i = pair / outputs_, j = pair % outputs_;
       const int length = exists && problem_.reads_u(sample_, i, j) ? dim_ : 0;
       const T sum = dot(team, length, problem_.u, input_at(i, j), 1, projected_ + Index{j} * dim_);
-      if (exists && team.rank == 0) plane[plane_ + pair] = sum;
+      if (exists && team.rank == 0) {
+        plane[plane_ + pair] = sum;
+      }
     });
   }
 
   HCAPS_DEVICE void transform(const T* plane) const {
     mix(problem_.weight ? projected_ : pending_, problem_.weight ? dim_ : pitch_, plane);
-    if (!problem_.weight) return;
+    if (!problem_.weight) {
+      return;
+    }
     in_teams(outputs_ * pitch_, row_team(dim_ / 4), [&](const LaneTeam& team, int item, bool exists) {
       const int j = item / pitch_, e = item % pitch_, length = exists && e < problem_.out_dim ? dim_ : 0;
       const T sum =
           dot(team, length, problem_.weight, matrix_at(j) + e * dim_, 1, projected_ + Index{j} * dim_);
-      if (exists && team.rank == 0) pending_[item] = sum;
+      if (exists && team.rank == 0) {
+        pending_[item] = sum;
+      }
     });
   }
 
@@ -211,7 +235,9 @@ class DirectSteps {
     in_teams(outputs_, capsule_team_size(pitch_), [&](const LaneTeam& team, int j, bool exists) {
       const bool active = exists && 4 * team.rank < pitch_;
       Packet<T, 4> pending{};
-      if (active && has_pending) pending = load_packet<4>(pending_ + Index{j} * pitch_ + 4 * team.rank);
+      if (active && has_pending) {
+        pending = load_packet<4>(pending_ + Index{j} * pitch_ + 4 * team.rank);
+      }
       body({problem_, history_, team, sample_ * outputs_ + j, pitch_, active}, pending);
     });
   }

@@ -19,7 +19,9 @@
 namespace hcaps::cuda {
 
 inline void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
+  if (status == cudaSuccess) {
+    return;
+  }
   cudaGetLastError();  // so that the next launch is not blamed
   throw std::runtime_error(std::string("CUDA error in capsule routing: ") + cudaGetErrorString(status));
 }

@@ -13,13 +13,17 @@ constexpr int kMaxSharedBytes = 99 * 1024;
 template <class Arguments>
 void launch(void (*kernel)(Arguments), Index blocks, int threads, Index shared_bytes, Queue queue,
             const Arguments& arguments) {
-  if (blocks > 0x7fffffff) throw std::invalid_argument("the routing needs more than 2^31 CUDA blocks");
+  if (blocks > 0x7fffffff) {
+    throw std::invalid_argument("the routing needs more than 2^31 CUDA blocks");
+  }
   enqueue(kernel, unsigned(blocks), threads, int(shared_bytes), kMaxSharedBytes, queue, arguments);
 }
 
 HCAPS_INLINE int power_of_two_above(Index count) {
   int power = 1;
-  while (power < count) power *= 2;
+  while (power < count) {
+    power *= 2;
+  }
   return power;
 }
 

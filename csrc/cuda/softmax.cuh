@@ -13,16 +13,24 @@ HCAPS_DEVICE double exponential(double x) { return exp(x); }
 template <class T, class Team, class Logit, class Write>
 HCAPS_DEVICE void softmax(const Team& team, int length, bool leaky, Logit logit, Write write) {
   T top = leaky ? 0 : minus_infinity<T>();
-  for (int n = team.rank; n < length; n += team.size) top = Larger{}(top, logit(n));
+  for (int n = team.rank; n < length; n += team.size) {
+    top = Larger{}(top, logit(n));
+  }
   top = team.reduce(top, Larger{});
-  if (top == minus_infinity<T>()) top = 0;
+  if (top == minus_infinity<T>()) {
+    top = 0;
+  }
 
   T sum = 0;
-  for (int n = team.rank; n < length; n += team.size) sum += exponential(logit(n) - top);
+  for (int n = team.rank; n < length; n += team.size) {
+    sum += exponential(logit(n) - top);
+  }
   sum = team.reduce(sum, Add{}) + (leaky ? exponential(-top) : 0);
 
   const T scale = sum == 0 ? 0 : 1 / sum;
-  for (int n = team.rank; n < length; n += team.size) write(n, exponential(logit(n) - top) * scale);
+  for (int n = team.rank; n < length; n += team.size) {
+    write(n, exponential(logit(n) - top) * scale);
+  }
 }
 
 // grad_l = c grad_c - p sum(c grad_c), where c is the softmax p after any late mask.
@@ -30,9 +38,13 @@ template <class T, class Team, class Weighted, class Probability, class Write>
 HCAPS_DEVICE void softmax_backward(const Team& team, int length, Weighted c_times_grad_c,
                                    Probability probability, Write write) {
   T sum = 0;
-  for (int n = team.rank; n < length; n += team.size) sum += c_times_grad_c(n);
+  for (int n = team.rank; n < length; n += team.size) {
+    sum += c_times_grad_c(n);
+  }
   sum = team.reduce(sum, Add{});
-  for (int n = team.rank; n < length; n += team.size) write(n, c_times_grad_c(n) - probability(n) * sum);
+  for (int n = team.rank; n < length; n += team.size) {
+    write(n, c_times_grad_c(n) - probability(n) * sum);
+  }
 }
 
 // A row of a plane in global memory: the outputs of one input, or the inputs of one output.
@@ -76,8 +88,9 @@ HCAPS_DEVICE void couple_row(const Problem& problem, const History<T>& history, 
       team, row.length, problem.leaky, [&](int n) { return probabilities[n * row.stride]; },
       [&](int n, T value) {
         probabilities[n * row.stride] = value;
-        if (problem.masks_late())
+        if (problem.masks_late()) {
           couplings[n * row.stride] = problem.has_input(row.sample, input(n)) ? value : 0;
+        }
       });
 }
 

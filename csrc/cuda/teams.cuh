@@ -53,12 +53,16 @@ struct WarpTeam {
 
   template <class T, class Combine>
   HCAPS_DEVICE T reduce(T value, Combine combine) const {
-    if (size == 1) return value;
+    if (size == 1) {
+      return value;
+    }
     T* slots = reinterpret_cast<T*>(shared_memory()) + (threadIdx.x - rank * kWarp);
     slots[rank * kWarp] = value;
     __syncthreads();
     value = slots[0];
-    for (int member = 1; member < size; member++) value = combine(value, slots[member * kWarp]);
+    for (int member = 1; member < size; member++) {
+      value = combine(value, slots[member * kWarp]);
+    }
     __syncthreads();
     return value;
   }

@@ -60,7 +60,9 @@ struct Float64 {
 
   HCAPS_DEVICE static void multiply_add(double (&c)[4], const Operand<4>& a, const Operand<2>& b) {
     HCAPS_UNROLL
-    for (int n = 0; n < 4; n++) mma_f64(c[n % 2 * 2], c[n % 2 * 2 + 1], a.values[n], b.values[n / 2]);
+    for (int n = 0; n < 4; n++) {
+      mma_f64(c[n % 2 * 2], c[n % 2 * 2 + 1], a.values[n], b.values[n / 2]);
+    }
   }
 };
 

@@ -1,0 +1,57 @@
+"""Every kernel test runs on each path that this machine has, with uninitialised memory set to NaN."""
+
+import os
+from dataclasses import dataclass
+
+import host_shim
+import pytest
+import torch
+
+from hcapsnet_ext.native import binary
+
+PATHS = ["baseline", "avx2", "avx512", "wide-lanes", "shim", "shim-reversed", "cuda"]
+
+
+@dataclass
+class Path:
+    name: str
+    device: str
+    has_tensor_cores: bool
+    is_emulated: bool
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """In deterministic mode torch fills empty tensors with NaN, and bytes with 0xff, which is NaN too."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled()
+    if not os.environ.get(
+        "HCAPSNET_TEST_UNPOISONED"
+    ):  # the filling would blind compute-sanitizer's initcheck
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        assert torch.empty(1).isnan()
+    yield
+    torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture(params=PATHS)
+def path(request, monkeypatch, poisoned_memory):
+    name = request.param
+    core = binary.require()
+    chosen = core.instruction_set()
+    if name == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+    elif name == "shim":
+        host_shim.use_cuda_sources(monkeypatch)
+    elif name == "shim-reversed":  # a small chip also takes other branches of the launch plan
+        host_shim.use_cuda_sources(monkeypatch, reverse=True, processors=1)
+    elif name == "wide-lanes":
+        monkeypatch.setattr(binary, "core", host_shim.module())
+    elif name in core.instruction_sets():
+        core.use_instruction_set(name)
+    else:
+        pytest.skip(f"this processor has no {name}")
+    emulated = name.startswith("shim")
+    yield Path(name, "cuda" if name == "cuda" else "cpu", emulated or name == "cuda", emulated)
+    core.use_instruction_set(chosen)

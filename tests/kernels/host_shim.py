@@ -1,0 +1,56 @@
+"""Builds the CUDA sources for the host, and puts that build in the native module's place."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+
+from hcapsnet_ext.native import binary
+
+SOURCE = Path(__file__).parent / "shim"
+SANITIZED = bool(os.environ.get("HCAPSNET_TEST_SANITIZED"))
+
+
+def binary_path(sanitized):
+    folder = SOURCE.parents[2] / "build" / ("shim-sanitized" if sanitized else "shim")
+    return folder / ("_core" + sysconfig.get_config_var("EXT_SUFFIX"))
+
+
+def build(sanitized):
+    folder = binary_path(sanitized).parent
+    search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    configure = ["cmake", "-G", "Ninja", "-S", SOURCE, "-B", folder, f"-DSANITIZE={sanitized}"]
+    configure += [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
+    for command in (configure, ["cmake", "--build", folder]):
+        subprocess.run(command, check=True, env={**os.environ, "PATH": search_path})
+
+
+@functools.cache
+def module():
+    if not SANITIZED:  # else the process that started this one has built it
+        build(sanitized=False)
+    spec = importlib.util.spec_from_file_location("shim._core", binary_path(SANITIZED))
+    core = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(core)
+    return core
+
+
+def configure(reverse=False, processors=132, executes=True):
+    """Set how grids run, and return the number of launches since the last call."""
+    return ctypes.CDLL(module().__file__).configure_shim(reverse, processors, executes)
+
+
+def use_cuda_sources(monkeypatch, **settings):
+    """Send CPU tensors through the CUDA kernels."""
+    core = module()
+    configure(**settings)
+    monkeypatch.setattr(binary, "core", core)
+    monkeypatch.setattr(
+        binary, "run", lambda kernel, problem, _, *more: getattr(core, kernel + "_cuda")(problem, 0, 0, *more)
+    )
