@@ -73,12 +73,18 @@ def size_obstacle(inputs: int, outputs: int, in_dim: int, out_dim: int) -> str:
     if in_dim > MAX_CAPSULE_DIM or out_dim > MAX_CAPSULE_DIM:
         return f"the kernels take capsule dimensions D and E up to {MAX_CAPSULE_DIM}"
     too_many = (inputs > MAX_CAPSULES) | (outputs > MAX_CAPSULES) | (inputs * outputs > MAX_PAIRS)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         # A test would narrow the range of a dynamic I. The operator makes it when the program runs.
         too_many = torch.fx.experimental.symbolic_shapes.statically_known_true(too_many)
     if too_many:
         return f"the kernels take up to {MAX_CAPSULES} capsules I or J, and up to {MAX_PAIRS} pairs I·J"
     return ""
+
+
+@_run_while_tracing
+def is_exporting() -> bool:
+    """Asked from outside the trace, where torch 2.11 answers yes for torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 @_run_while_tracing

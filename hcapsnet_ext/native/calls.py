@@ -94,7 +94,7 @@ def empty_gradients(call: Routing, wanted: Sequence[bool]) -> list[Tensor | None
     """Unwritten gradients of u, weight, bias and logits."""
     return [
         _empty_like(tensor) if is_wanted and tensor is not None else None
-        for tensor, is_wanted in zip(call, wanted, strict=False)
+        for tensor, is_wanted in zip(call[:4], wanted, strict=True)
     ]
 
 

@@ -27,6 +27,7 @@ def define(
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.hcapsnet, name).default
+    tensor_places = [at for at, entry in enumerate(operator._schema.arguments) if "Tensor" in str(entry.type)]
 
     def forward(*arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -50,7 +51,11 @@ def define(
 
     def record(*arguments: Any) -> Any:
         differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-        return function.apply(*arguments) if differentiated or in_forward_mode() else forward(*arguments)
+        if differentiated or in_forward_mode():
+            return function.apply(*arguments)
+        # Compiled graphs come this way, and are spared a second trip through the dispatcher.
+        run = kernel if can_bypass(*[arguments[at] for at in tensor_places]) else forward
+        return run(*arguments)
 
     _library.impl(name, kernel, "CPU")
     _library.impl(name, kernel, "CUDA")

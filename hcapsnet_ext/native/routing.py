@@ -13,7 +13,7 @@ from torch import Tensor
 from hcapsnet_ext import reference
 from hcapsnet_ext.native import calls, guards, operators
 from hcapsnet_ext.native.calls import Routing
-from hcapsnet_ext.paths import warn_once
+from hcapsnet_ext.paths import is_exporting, warn_once
 from hcapsnet_ext.precision import without_autocast
 
 _ARGUMENTS = (
@@ -28,9 +28,9 @@ _PER_SAMPLE = (0, 3, 4, 5)  # u, logits and the masks
 def route(call: Routing) -> tuple[Tensor, Any]:
     """Run the kernels on checked arguments. Returns v and, if the call asks for it, the coupling."""
     differentiated = _is_differentiated(call)
-    if not operators.can_bypass(*call[:_TENSORS]):
+    if not operators.can_bypass(*_tensors(call)):
         # Exported programs mostly serve inference, and would keep a state on every call.
-        exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        exporting = is_exporting() or torch.jit.is_tracing()
         return _forward_operator(*call, differentiated and not exporting)[:2]
     if differentiated:
         return HcapsnetEagerRoute.apply(*call[:_DIFFERENTIABLE], call)
@@ -39,7 +39,7 @@ def route(call: Routing) -> tuple[Tensor, Any]:
 
 def run_reference(call: Routing) -> Any:
     """The same call in plain PyTorch."""
-    options = {Routing._fields[index]: call[index] for index in range(2, _COUNT - 1)}
+    options: dict[str, Any] = {Routing._fields[index]: call[index] for index in range(2, _COUNT - 1)}
     if call.weight is None:
         return reference.route_votes(call.u, **options)
     return reference.dynamic_routing(call.u, call.weight, **options)
@@ -62,6 +62,10 @@ class HcapsnetEagerRoute(torch.autograd.Function):
 
 def _call(arguments: Sequence[Any]) -> Routing:
     return Routing._make(arguments[:_COUNT])
+
+
+def _tensors(arguments: Sequence[Any]) -> Sequence[Any]:
+    return arguments[:_TENSORS]
 
 
 def _is_differentiated(arguments: Sequence[Any]) -> bool:
@@ -108,7 +112,7 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, inputs: Sequence[Any], *tensors: Tensor | None) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:_TENSORS], *tensors)
+    ctx.save_for_backward(*_tensors(inputs), *tensors)
     ctx.options = inputs[_TENSORS:_COUNT]
 
 
@@ -130,7 +134,7 @@ def _gradients(ctx: Any, grad_v: Tensor | None, grad_coupling: Tensor | None) ->
         grad_v = call.u.new_zeros((batch, outputs, out_dim), dtype=call.dtype)
     given = (state, grad_v, grad_coupling if call.return_coupling else None)
     wanted = ctx.needs_input_grad[:_DIFFERENTIABLE]
-    if not torch.is_grad_enabled() and operators.can_bypass(*call[:_TENSORS], *given):
+    if not torch.is_grad_enabled() and operators.can_bypass(*_tensors(call), *given):
         guards.check_backward(call, *given)  # a hook, or Module.to, may have changed what was saved
         return calls.route_backward(call, *given, wanted)
     gradients = _backward_operator(*call, *given, *wanted)
@@ -161,7 +165,7 @@ def _differentiate_backward(ctx: Any, *grad_gradients: Tensor | None) -> Any:
     with without_autocast(call.u):
         by_inputs, by_grad_outputs = operators.gradient_of_backward(
             forward,
-            tuple(call[index] for index in present),
+            tuple(getattr(call, name) for name in names),
             grad_outputs,
             tuple(grad_gradients[index] if ctx.wanted[index] else None for index in present),
         )

@@ -35,7 +35,7 @@ def run_children(function, arguments):
     for child in children:
         child.start()
     for child in children:
-        child.join(180)
+        child.join(120)
         child.kill()
     assert [child.exitcode for child in children] == [0] * len(children)
 
@@ -46,7 +46,7 @@ def distributed(folder):
     run_children(train_in_parallel, [(0, folder), (1, folder)])
 
 
-def fork(_):
+def fork_after_threads():
     # Enough work for our kernels to use both threads, in tensors too small for torch's own to do so.
     torch.set_num_threads(2)
     layer, u = RoutingCapsules(60, 4, 10, 8), torch.randn(128, 60, 4)
@@ -63,4 +63,5 @@ def fork(_):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", SlowPathWarning)
-    {"distributed": distributed, "fork": fork}[sys.argv[1]](sys.argv[2])
+    distributed(sys.argv[1])
+    fork_after_threads()

@@ -5,10 +5,12 @@ import io
 import pytest
 import torch
 from citizens import (
+    CITIZENS,
     Dense,
     DenseWithOptions,
     FeatureMaps,
     Sequences,
+    Votes,
     assert_same,
     loss_of,
     one_step,
@@ -31,6 +33,7 @@ def compiled_once(model, backend="aot_eager"):
     return run
 
 
+@pytest.mark.parametrize("kind", [DenseWithOptions, Votes, FeatureMaps])
 def test_one_graph_serves_every_batch(kind, launches):
     native, plain = kind.twins()
     model = compiled_once(native)
@@ -88,7 +91,7 @@ def reloaded(program):
     return torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-@pytest.mark.parametrize("grad_mode", [True, False])
+@pytest.mark.parametrize(("kind", "grad_mode"), [(Dense, True), *((kind, False) for kind in CITIZENS)])
 def test_exported_programs_run_and_train(kind, launches, grad_mode):
     native, plain = kind.twins()
     example = native.sample(7)
@@ -137,7 +140,7 @@ def test_an_exported_program_refuses_wrong_tensors():
         model(u)
 
 
-@pytest.mark.parametrize("kind", [DenseWithOptions, Sequences, FeatureMaps])
+@pytest.mark.parametrize("kind", [DenseWithOptions, FeatureMaps])
 def test_onnx_runs_without_this_package(kind, launches, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

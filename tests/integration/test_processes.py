@@ -9,10 +9,9 @@ import pytest
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and a loopback interface named lo")
-@pytest.mark.parametrize("scenario", ["distributed", "fork"])
-def test_child_processes(scenario, tmp_path):
+def test_distributed_training_and_fork(tmp_path):
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("several_processes.py"), scenario, tmp_path],
+        [sys.executable, Path(__file__).with_name("several_processes.py"), tmp_path],
         # With a GPU in sight, a backward pass starts autograd's threads, which a forked child may not use.
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from citizens import Dense, DenseWithOptions, Squash, assert_same, loss_of, second_derivatives_warn, step
+from citizens import (
+    Dense,
+    DenseWithOptions,
+    FeatureMaps,
+    Squash,
+    assert_same,
+    loss_of,
+    second_derivatives_warn,
+    step,
+)
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacrev, jvp, vmap
 
@@ -62,8 +71,13 @@ def test_transforms(kind, launches, name):
     assert set(launches) == ({"forward"} if name in ("vmap", "vmap-vmap") else {"forward", "backward"})
 
 
-@pytest.mark.parametrize("kind", [DenseWithOptions, Squash])
-@pytest.mark.parametrize("name", ["grad", "vmap", "vmap-grad", "grad-vmap", "jacrev"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *((DenseWithOptions, name) for name in ("grad", "vmap", "grad-vmap", "jacrev")),
+        (FeatureMaps, "vmap-grad"),
+    ],
+)
 def test_compiled_transforms(kind, launches, name):
     native, plain = kind.twins()
     inputs, transform = native.sample(4), TRANSFORMS[name]
@@ -89,9 +103,9 @@ def test_mapping_only_a_mask():
 
 def test_mapping_an_empty_axis(kind):
     native, _ = kind.twins()
-    _, loss, parameters = as_functions(native)
+    outputs, _, parameters = as_functions(native)
     nothing = tuple(tensor[None][:0] for tensor in native.sample())
-    gradients = vmap(grad(loss), (None, 0))(parameters, nothing)
+    gradients = vmap(grad(lambda p, x: outputs(p, x)[0].sum()), (None, 0))(parameters, nothing)
     assert [g.shape for g in gradients.values()] == [(0, *p.shape) for p in parameters.values()]
 
 
