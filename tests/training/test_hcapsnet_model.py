@@ -195,7 +195,8 @@ def test_backbones_take_grey_images_and_learn_more_slowly(name):
     loss_of(model, torch.randn(2, 1, 40, 33), [[0, 0], [1, 1]]).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
     factors = {name.split(".")[0]: model.learning_rate_factor(name) for name, _ in model.named_parameters()}
-    assert factors == {"encoder": 0.1, "branches": 1.0, "decoder": 1.0}
+    assert factors == {"encoder": 0.01, "branches": 1.0, "decoder": 1.0}
+    assert not any(module.training for module in model.train().encoder.modules())
 
 
 @pytest.mark.parametrize(

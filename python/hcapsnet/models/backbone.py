@@ -34,8 +34,11 @@ class Backbone(nn.Module):
         except (RuntimeError, ValueError, AssertionError) as error:
             size = "×".join(map(str, self.image_size))
             raise UsageError(f"backbone {name} gives no feature map for {size} images: {error}") from error
-        self.train()
         self.output_shape: Shape = (channels, height, width)
+
+    def train(self, mode: bool = True) -> "Backbone":
+        """Keep the pretrained BatchNorm statistics: those of small batches spoil the features."""
+        return super().train(False)
 
     def load_pretrained(self) -> None:
         try:

@@ -20,7 +20,7 @@ class Architecture(Settings):
         "C128 C128 P C256 C256 P C512 C512 P",
     )
     backbone: str | None = None
-    backbone_rate: float = 0.1
+    backbone_rate: float = 0.01
     width: float = 1.0
     max_side: int = 64
     pad_encoder: bool = True

@@ -138,7 +138,7 @@ def _announce(trainer: Trainer, resuming: bool, log: Log) -> None:
     manner += [f"{processes.count} processes"] * (processes.count > 1)
     where, progress = str(trainer.folder.path), trainer.progress
     if progress.history or progress.step:
-        where += f", resumed after {len(progress.history)} epochs and {progress.step} steps"
+        where += f", resumed at epoch {len(progress.history) + 1}, step {progress.step}"
     elif resuming:
         where += ", from the start: there was no checkpoint to resume"
     for label, text in (
