@@ -19,7 +19,12 @@ endif()
 if(HCAPSNET_NVCC)
   set(CMAKE_CUDA_COMPILER ${HCAPSNET_NVCC})
   set(CMAKE_CUDA_ARCHITECTURES OFF)
+  message(STATUS "Building CUDA kernels with ${HCAPSNET_NVCC}; HCAPSNET_CUDA=0 leaves them out")
   enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+    message(FATAL_ERROR "The CUDA kernels need nvcc 12 or later, and ${HCAPSNET_NVCC} is "
+      "${CMAKE_CUDA_COMPILER_VERSION}. Set CUDA_HOME to a newer toolkit, or HCAPSNET_CUDA=0 for the CPU path alone.")
+  endif()
 
   set(architectures ${HCAPSNET_CUDA_ARCHITECTURES})
   if(NOT architectures)

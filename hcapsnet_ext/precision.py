@@ -12,7 +12,9 @@ FLOAT_DTYPES = (torch.float32, *HALF_DTYPES, torch.float64)
 def autocast_applies(tensor: Tensor) -> bool:
     """Whether autocast is on for this tensor. As elsewhere in PyTorch, it leaves float64 alone."""
     device_type = tensor.device.type
-    return device_type != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device_type)
+    if device_type in ("meta", "lazy") or tensor.dtype == torch.float64:  # those devices have no autocast
+        return False
+    return torch.is_autocast_enabled(device_type)
 
 
 def result_dtype(tensor: Tensor) -> torch.dtype:

@@ -26,7 +26,7 @@ struct CapsuleSteps {
   HCAPS_DEVICE void activate(int r, Quad pending) const {
     Quad sums = pending;
     if (problem.bias) {
-      add(sums, read(problem.bias, capsule % problem.outputs));
+      sums = sums + read(problem.bias, capsule % problem.outputs);
     }
     const T scale = problem.activation_at(r).scale(dot(sums, sums));
     if (!active) {
@@ -44,7 +44,7 @@ struct CapsuleSteps {
       return write(problem.v, v);
     }
     if (r > 0) {
-      add(v, load_packet<4>(history.total(r) + offset()));
+      v = v + load_packet<4>(history.total(r) + offset());
     }
     store_packet(history.total(r + 1) + offset(), v);
   }
@@ -59,7 +59,7 @@ struct CapsuleSteps {
         }
       } else {
         if (r + 1 < problem.last()) {
-          add(grad_v, load_packet<4>(history.grad_total() + offset()));
+          grad_v = grad_v + load_packet<4>(history.grad_total() + offset());
         }
         store_packet(history.grad_total() + offset(), grad_v);
       }
@@ -83,16 +83,9 @@ struct CapsuleSteps {
       return;
     }
     for (int later = 1; later < problem.iterations; later++) {
-      add(grad_sums, load_packet<4>(history.grad_sums(later) + offset()));
+      grad_sums = grad_sums + load_packet<4>(history.grad_sums(later) + offset());
     }
     write(problem.grad_bias, grad_sums);
-  }
-
-  HCAPS_DEVICE static void add(Quad& sum, const Quad& other) {
-    HCAPS_UNROLL
-    for (int n = 0; n < 4; n++) {
-      sum[n] += other[n];
-    }
   }
 
  private:

@@ -41,7 +41,7 @@ class DenseSteps {
   void sweep_backward(int r) {
     T* plane = history_.grad_logits(r);
     if (plan_.fused) {
-      return launch_sweep<SweepKind::kFused>(history_.grad_sums(r), history_.couplings(r), plane);
+      return launch_sweep<SweepKind::kFusedBackward>(history_.grad_sums(r), history_.couplings(r), plane);
     }
     launch_sweep<SweepKind::kAgreement>(history_.grad_sums(r), nullptr, plane);
     couple(r);
@@ -74,14 +74,18 @@ class DenseSteps {
                                          partial ? Tensor{partial, kDtypeOf<T>} : problem_.grad_weight,
                                          problem_.uniform_coupling<T>(),
                                          unsigned(input_blocks)};
-    launch(gradients_kernel<Math>, input_blocks + ceil_div(weight_warps, kGradientWarps),
-           kGradientWarps * kWarp, kGradientWarps * kWarp * sizeof(T), queue_, arguments);
+    const auto kernel =
+        shape_.steps == 1 ? gradients_kernel<Math, kHasShallow> : gradients_kernel<Math, false>;
+    launch(kernel, input_blocks + ceil_div(weight_warps, kGradientWarps), kGradientWarps * kWarp,
+           kGradientWarps * kWarp * sizeof(Packet<T, 4>), queue_, arguments);
     if (partial) {
       launch_threads(sum_splits_kernel<T>, problem_.weight_count());
     }
   }
 
  private:
+  // Kernels have a second build for D <= 8, except in float64, which is for checking gradients.
+  static constexpr bool kHasShallow = std::is_same_v<T, float>;
   using SmallKernel = void (*)(DenseArguments<T>);
 
   DenseSteps(const Problem& problem, Queue queue, int processors, const Allocator& allocate)
@@ -122,8 +126,7 @@ class DenseSteps {
 
   template <SweepKind Kind, bool Shallow = false>
   void launch_sweep(const T* probe, const T* known, T* plane) {
-    // float64 is for checking gradients, and gets no second build.
-    if constexpr (!Shallow && std::is_same_v<T, float>) {
+    if constexpr (!Shallow && kHasShallow) {
       if (shape_.steps == 1) {
         return launch_sweep<Kind, true>(probe, known, plane);
       }

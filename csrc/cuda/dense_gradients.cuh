@@ -25,7 +25,8 @@ struct GradientArguments {
   unsigned input_blocks;  // these come first
 };
 
-template <class Math>
+// `Shallow` promises D <= 8.
+template <class Math, bool Shallow>
 class Gradients {
   using T = typename Math::Real;
   static constexpr int kInputs = kGroup<T>;
@@ -45,17 +46,19 @@ class Gradients {
   HCAPS_DEVICE void input_gradient(const WarpTeam& team) const {
     const bool active = rest_ < shape_.half_tiles;
     const Index sample = rest_ * kHalfTile + 2 * lane_.g;
-    T sums[kInputs][4] = {};
+    Packet<T, 4> sums[kInputs] = {};
     for (int column = team.rank; active && column < shape_.columns; column += team.size) {
       T w[kInputs][4], grad_votes[kInputs][2][4];
       with_weights<Math>(arguments_.weight, [&](const auto* weights) {
+        const auto* matrix =
+            weights + shape_.weight_at(first_, column) + (4 * lane_.t * depth() + first_d_ + lane_.g);
         HCAPS_UNROLL
         for (int n = 0; n < kInputs; n++) {
-          const auto* matrix = weights + shape_.weight_at(input(n), column) + first_d_ + lane_.g;
           HCAPS_UNROLL
           for (int e = 0; e < 4; e++) {
-            w[n][e] = matrix[(4 * lane_.t + e) * shape_.depth()];
+            w[n][e] = matrix[e * depth()];
           }
+          matrix += first_ + n + 1 < shape_.inputs ? shape_.input_weights : 0;
         }
       });
       vote_gradients(grad_votes, sample, column, 4 * lane_.t);
@@ -71,15 +74,15 @@ class Gradients {
 
     HCAPS_UNROLL
     for (int n = 0; n < kInputs; n++) {
+      const Packet<T, 4> sum = team.reduce(sums[n], Add{});
       HCAPS_UNROLL
       for (int c = 0; c < 4; c++) {
-        const T sum = team.reduce(sums[n][c], Add{});
         const Index b = sample + c / 2, i = first_ + n, d = first_d_ + 2 * lane_.t + c % 2;
         if (team.rank > 0 || b >= problem_.batch || i >= shape_.inputs || d >= problem_.in_dim) {
           continue;
         }
         store(problem_.grad_u, (b * shape_.inputs + i) * problem_.in_dim + d,
-              problem_.reads_input(b, i) ? sum : 0);
+              problem_.reads_input(b, i) ? sum[c] : 0);
       }
     }
   }
@@ -91,14 +94,15 @@ class Gradients {
     if (split >= arguments_.plan.batch_splits) {
       return;
     }
-    T sums[kInputs][4] = {};
+    Packet<T, 4> sums[kInputs] = {};
     for (Index half = split * size; half < smaller(shape_.half_tiles, (split + 1) * size); half++) {
       const Index sample = half * kHalfTile + 4 * lane_.t;
-      const T* packed = arguments_.packed + (first_d_ + lane_.g) * kTile + sample % kTile;
+      const T* packed = arguments_.packed + shape_.packed_at(half / 2, first_) +
+                        (first_d_ + lane_.g) * kTile + sample % kTile;
       Packet<T, 4> u[kInputs];
       HCAPS_UNROLL
       for (int n = 0; n < kInputs; n++) {
-        u[n] = load_packet<4>(packed + shape_.packed_at(half / 2, input(n)));
+        u[n] = load_packet<4>(packed + within_group(n) * depth() * kTile);
       }
       T grad_votes[kInputs][4][2];
       vote_gradients(grad_votes, sample, column, 2 * lane_.g);
@@ -112,7 +116,7 @@ class Gradients {
       }
     }
 
-    const int j = column / shape_.slices;
+    const int j = output_of(column);
     HCAPS_UNROLL
     for (int n = 0; n < kInputs; n++) {
       const Index matrix = (split * shape_.inputs + first_ + n) * shape_.outputs + j;
@@ -129,50 +133,63 @@ class Gradients {
   }
 
  private:
+  HCAPS_DEVICE int depth() const { return Shallow ? kStep : shape_.depth(); }
   // Past the last input, that one stands in; its results are not written twice.
-  HCAPS_DEVICE int input(int n) const { return first_ + n < shape_.inputs ? first_ + n : shape_.inputs - 1; }
+  HCAPS_DEVICE int within_group(int n) const {
+    return first_ + n < shape_.inputs ? n : shape_.inputs - 1 - first_;
+  }
+  HCAPS_DEVICE int output_of(int column) const {
+    return shape_.slices == 1 ? column : column / shape_.slices;
+  }
 
   // For `Samples` adjacent samples and `Entries` adjacent e of each input in the group.
   template <int Samples, int Entries>
   HCAPS_DEVICE void vote_gradients(T (&result)[kInputs][Samples][Entries], Index sample, int column,
                                    int e) const {
+    const History<T>& history = arguments_.history;
     const Index capsule = shape_.capsule_at(sample, column) + e;
-    const Index entry = shape_.plane_at(sample / kTile, first_, column / shape_.slices) + sample % kTile;
-    const auto add_term = [&](int index, bool starts) {
-      const Term<T> term = arguments_.history.term(index);
+    const Index entry = shape_.plane_at(sample / kTile, first_, output_of(column)) + sample % kTile;
+    const auto add_term = [&](const T* plane, const T* capsules, bool starts, bool uniform) {
+      plane += entry;
+      capsules += capsule;
       Packet<T, Entries> values[Samples];
       HCAPS_UNROLL
       for (int b = 0; b < Samples; b++) {
-        values[b] = load_packet<Entries>(term.capsules + capsule + shape_.capsule_at(b, 0));
+        values[b] = load_packet<Entries>(capsules + b * shape_.columns * kSlice);
       }
       HCAPS_UNROLL
       for (int n = 0; n < kInputs; n++) {
         Packet<T, Samples> factors;
-        HCAPS_UNROLL
-        for (int b = 0; b < Samples; b++) {
-          factors[b] = arguments_.uniform;
-        }
-        // Only the first term can be uniform.
-        if (!starts || term.plane) {
-          factors = load_packet<Samples>(term.plane + entry + shape_.plane_at(0, input(n) - first_, 0));
+        if (!uniform) {
+          factors = load_packet<Samples>(plane + within_group(n) * shape_.outputs * kTile);
         }
         HCAPS_UNROLL
         for (int k = 0; k < Samples * Entries; k++) {
           T& sum = result[n][k / Entries][k % Entries];
-          const T product = factors[k / Entries] * values[k / Entries][k % Entries];
+          const T product =
+              (uniform ? arguments_.uniform : factors[k / Entries]) * values[k / Entries][k % Entries];
           sum = starts ? product : sum + product;
         }
       }
     };
-    add_term(0, true);
-    for (int index = 1; index < arguments_.history.term_count(); index++) {
-      add_term(index, false);
+    // History's terms, spelled out so that addresses advance by addition and each pair's loads go out
+    // together.
+    const int start = problem_.detach ? problem_.last() : 0;
+    if (problem_.is_uniform(start)) {
+      add_term(history.grad_sums(start), history.grad_sums(start), true, true);
+    } else {
+      add_term(history.couplings(start), history.grad_sums(start), true, false);
+    }
+    HCAPS_UNROLL_BY(1)
+    for (int r = start + 1; r < problem_.iterations; r++) {
+      add_term(history.grad_logits(r), history.total(r), false, false);
+      add_term(history.couplings(r), history.grad_sums(r), false, false);
     }
   }
 
   // Two products over four of a lane's summands, added up outside the tensor cores, which truncate.
   template <class Left>
-  HCAPS_DEVICE static void add_product(T (&sums)[4], Left left, const T (&right)[4]) {
+  HCAPS_DEVICE static void add_product(Packet<T, 4>& sums, Left left, const T (&right)[4]) {
     T product[4] = {};
     HCAPS_UNROLL
     for (int k = 0; k < 4; k += 2) {
@@ -192,15 +209,16 @@ class Gradients {
   const Index rest_;  // the half tile for grad_u; the (column, batch split) for grad_weight
 };
 
-template <class Math>
+template <class Math, bool Shallow>
 __global__ void __launch_bounds__(kGradientWarps* kWarp, 2)
     gradients_kernel(const __grid_constant__ GradientArguments<typename Math::Real> arguments) {
   const Index warp = Index{blockIdx.x} * kGradientWarps + threadIdx.x / kWarp;
   if (blockIdx.x < arguments.input_blocks) {
     const WarpTeam team(arguments.plan.column_splits);
-    Gradients<Math>(arguments, warp / team.size).input_gradient(team);
+    Gradients<Math, Shallow>(arguments, warp / team.size).input_gradient(team);
   } else {
-    Gradients<Math>(arguments, warp - Index{arguments.input_blocks} * kGradientWarps).weight_gradient();
+    Gradients<Math, Shallow>(arguments, warp - Index{arguments.input_blocks} * kGradientWarps)
+        .weight_gradient();
   }
 }
 

@@ -22,7 +22,7 @@ constexpr int kMaxSweepWarps = 64 / sizeof(T);
 
 struct DenseShape {
   int inputs, outputs, steps, slices, columns, groups;
-  Index tiles, half_tiles;
+  Index tiles, half_tiles, input_weights;
 
   HCAPS_INLINE int depth() const { return steps * kStep; }
   HCAPS_INLINE Index packed_at(Index tile, Index i) const { return (tile * inputs + i) * depth() * kTile; }
@@ -33,7 +33,7 @@ struct DenseShape {
     return (sample * columns + column) * kSlice;
   }
   HCAPS_INLINE Index weight_at(Index i, Index column) const {
-    return (i * columns + column) * kSlice * depth();
+    return i * input_weights + column * kSlice * depth();
   }
   HCAPS_INLINE Index capsules_size() const { return capsule_at(tiles * kTile, 0); }
 };
@@ -41,7 +41,7 @@ struct DenseShape {
 struct DensePlan {
   DenseShape shape;
   // A sweep's block takes a tile, `warps` columns, and a chunk of inputs that has its own partial sums.
-  bool fused;  // a block has every column, and the softmax needs nothing from outside it
+  bool fused;  // a block has a warp for every output, and the softmax needs nothing from outside it
   int warps, column_blocks, chunk_inputs, chunks;
   int softmax_warps;  // that share a row
   int column_splits;  // warps that share a piece of grad_u
@@ -58,12 +58,13 @@ DensePlan plan_dense(const Problem& problem, int processors) {
   shape.steps = ceil_div(problem.in_dim, kStep);
   shape.slices = ceil_div(problem.out_dim, kSlice);
   shape.columns = shape.outputs * shape.slices;
+  shape.input_weights = Index{shape.columns} * kSlice * shape.depth();
   shape.groups = ceil_div(shape.inputs, kGroup<T>);
   shape.tiles = ceil_div(problem.batch, kTile);
   shape.half_tiles = ceil_div(problem.batch, kHalfTile);
 
-  plan.fused = shape.columns <= kMaxSweepWarps<T> && !problem.over_inputs && !problem.has_prior() &&
-               !problem.grad_coupling;
+  plan.fused = shape.slices == 1 && shape.outputs <= kMaxSweepWarps<T> && !problem.over_inputs &&
+               !problem.has_prior() && !problem.grad_coupling;
   // Whole capsules in each block, spread evenly.
   plan.column_blocks = plan.fused ? 1 : ceil_div(shape.outputs, 8 / shape.slices);
   plan.warps = ceil_div(shape.outputs, plan.column_blocks) * shape.slices;

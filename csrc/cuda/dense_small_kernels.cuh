@@ -169,9 +169,9 @@ __global__ void __launch_bounds__(kSmallThreads)
   Packet<T, 4> pending{};
   if (inside && !(problem.is_backward() && r == problem.last())) {
     const T* parts = arguments.partial_sums + steps.offset();
-    HCAPS_UNROLL_BY_EIGHT
+    HCAPS_UNROLL_BY(8)
     for (int chunk = chunks.rank; chunk < arguments.plan.chunks; chunk += chunks.size) {
-      steps.add(pending, load_packet<4>(parts + chunk * shape.capsules_size()));
+      pending = pending + load_packet<4>(parts + chunk * shape.capsules_size());
     }
   }
   HCAPS_UNROLL

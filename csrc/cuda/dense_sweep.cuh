@@ -2,7 +2,7 @@
 // they are used there:
 //   agreement   plane[b, i, j] = votes . probe[b, j]
 //   transform   partial_sums[chunk, b, j] = sum over the chunk's i of plane[b, i, j] votes
-// The fused kind does both with the same votes, and runs the softmax between them in shared memory.
+// The fused kinds do both with the same votes, and run the softmax between them in shared memory.
 //
 // A block takes one tile of samples and one chunk of inputs; each warp takes one column. Lane (g, t) holds
 // samples 4g .. 4g + 3 and e = 2t, 2t + 1, 2t + 8, 2t + 9. The next group's operands are copied into shared
@@ -15,7 +15,7 @@
 
 namespace hcaps::cuda {
 
-enum class SweepKind { kUniform, kAgreement, kTransform, kFused };
+enum class SweepKind { kUniform, kAgreement, kTransform, kFused, kFusedBackward };
 
 template <class T>
 struct SweepArguments {
@@ -24,7 +24,7 @@ struct SweepArguments {
   const T* packed;
   Tensor weight;
   const T* probe;
-  const T* known;  // a plane: a transform's factors, or the couplings that make a fused sweep run backward
+  const T* known;  // a plane: a transform's factors, or the couplings for the softmax's backward
   T* plane;        // written by the agreement, and by a fused sweep unless null
   T* partial_sums;
   T uniform;
@@ -36,7 +36,8 @@ struct SweepArguments {
 template <class T, bool Shallow>
 struct SweepMemory {
   static constexpr int kInputs = Shallow ? kGroup<T> : 2;
-  static constexpr int kInput = kStep * kTile, kMatrix = kSlice * kStep, kRows = kInputs * kTile;
+  static constexpr int kInput = kStep * kTile, kMatrix = kSlice * kStep,
+                       kRows = kInputs * kTile + 4;  // the 4 spreads a softmax over the banks
   int warps;
 
   HCAPS_INLINE constexpr int weights(int warp) const { return kInputs * (kInput + warp * kMatrix); }
@@ -54,7 +55,8 @@ class Sweep {
   using Memory = SweepMemory<T, Shallow>;
   using Fragment = T[2][2][4];  // [pair of samples][half of the slice][mma's c]
   static constexpr int kInputs = Memory::kInputs;
-  static constexpr bool kAgrees = Kind == SweepKind::kAgreement || Kind == SweepKind::kFused;
+  static constexpr bool kFuses = Kind == SweepKind::kFused || Kind == SweepKind::kFusedBackward;
+  static constexpr bool kAgrees = kFuses || Kind == SweepKind::kAgreement;
 
  public:
   HCAPS_DEVICE explicit Sweep(const SweepArguments<T>& arguments)
@@ -68,10 +70,11 @@ class Sweep {
     chunk_ = rest / arguments.column_blocks;
     const int column = rest % arguments.column_blocks * memory_.warps + warp_;
     // Spare warps repeat the last column, to keep step at the barriers, and write nothing.
-    writes_ = column < shape_.columns;
-    column_ = writes_ ? column : shape_.columns - 1;
-    output_ = column_ / shape_.slices;
-    first_slice_ = warp_ - warp_ % shape_.slices;
+    writes_ = kFuses || column < shape_.columns;
+    column_ = kFuses ? warp_ : writes_ ? column : shape_.columns - 1;
+    output_ = kFuses ? warp_ : column_ / shape_.slices;
+    packed_ = arguments.packed + shape_.packed_at(tile_, 0) + 2 * lane_.t * kTile + 4 * lane_.g;
+    weight_offset_ = shape_.weight_at(0, column_) + lane_.index / 2 * shape_.depth() + lane_.index % 2 * 4;
   }
 
   HCAPS_DEVICE void run() {
@@ -108,10 +111,10 @@ class Sweep {
       }
       if (Kind == SweepKind::kAgreement) {
         write_agreement(first, count);
-      } else if (Kind == SweepKind::kFused) {
+      } else if (kFuses) {
         couple(known, first, count);
         __syncthreads();
-        transform(sums, votes, shared_ + memory_.logits(first_slice_), count);
+        transform(sums, votes, shared_ + memory_.logits(warp_), count);
       } else {
         transform(sums, votes, known + warp_ * Memory::kRows, count);
       }
@@ -151,28 +154,29 @@ class Sweep {
   // Starts the copies for one step of d of a group. Past the last input, that one is fetched again.
   HCAPS_DEVICE void fetch(int side, int first, int step, int steps) const {
     T* stage = shared_ + memory_.stage(side);
-    const auto input = [&](int n) { return first + n < shape_.inputs ? first + n : shape_.inputs - 1; };
+    const int last = shape_.inputs - 1 - first, depth = steps * kStep;
 
     // u lands as [input][d % 2][lane][4 samples] with d = 2t + d % 2, which lanes read without conflicts.
-    for (int quad = threadIdx.x; quad < kInputs * 2 * kWarp; quad += blockDim.x) {
-      const int d = step * kStep + 2 * lane_.t + quad / kWarp % 2;
-      const Index at = shape_.packed_at(tile_, input(quad / (2 * kWarp))) + d * kTile + 4 * lane_.g;
-      copy_four(stage + 4 * quad, arguments_.packed + at);
+    const T* u = packed_ + (Index{first} * depth + step * kStep) * kTile;
+    HCAPS_UNROLL_BY(1)
+    for (int row = warp_; row < 2 * kInputs; row += memory_.warps) {
+      const int n = row / 2 < last ? row / 2 : last;
+      copy_four(stage + 4 * (row * kWarp + lane_.index), u + (n * depth + row % 2) * kTile);
     }
     with_weights<Math>(arguments_.weight, [&](auto* weights) {
       auto* target = reinterpret_cast<decltype(weights)>(stage + memory_.weights(warp_)) + 4 * lane_.index;
-      const int within = lane_.index / 2 * steps * kStep + step * kStep + lane_.index % 2 * 4;
+      const auto* source = weights + first * shape_.input_weights + step * kStep + weight_offset_;
       HCAPS_UNROLL
       for (int n = 0; n < kInputs; n++) {
-        copy_four(target + n * Memory::kMatrix, weights + shape_.weight_at(input(n), column_) + within);
+        copy_four(target + n * Memory::kMatrix, source);
+        source += n < last ? shape_.input_weights : 0;
       }
     });
-    if (Kind != SweepKind::kUniform && Kind != SweepKind::kAgreement && arguments_.known &&
-        step + 1 == steps) {
-      const int at = lane_.index * kInputs;
+    if ((Kind == SweepKind::kTransform || Kind == SweepKind::kFusedBackward) && step + 1 == steps) {
+      const int at = lane_.index * kInputs, n = at / kTile < last ? at / kTile : last;
       copy_async<kInputs * sizeof(T)>(
           stage + memory_.known(warp_) + at,
-          arguments_.known + shape_.plane_at(tile_, input(at / kTile), output_) + at % kTile);
+          arguments_.known + shape_.plane_at(tile_, first + n, output_) + at % kTile);
     }
   }
 
@@ -215,47 +219,64 @@ class Sweep {
     }
   }
 
-  HCAPS_DEVICE T sum_slices(const T* first) const {
-    T sum = first[0];
-    for (int slice = 1; slice < shape_.slices; slice++) {
-      sum += first[slice * Memory::kRows];
-    }
-    return sum;
-  }
-
+  // The warp with a capsule's first slice adds up the others.
   HCAPS_DEVICE void write_agreement(int first, int count) const {
-    if (!writes_ || warp_ != first_slice_) {
+    if (!writes_ || output_ * shape_.slices != column_) {
       return;
     }
-    for (int n = 0; n < count; n++) {
-      arguments_.plane[shape_.plane_at(tile_, first + n, output_) + lane_.index] =
-          sum_slices(shared_ + memory_.logits(warp_) + n * kTile + lane_.index);
+    T sums[kInputs] = {};
+    HCAPS_UNROLL_BY(1)
+    for (int slice = 0; slice < shape_.slices; slice++) {
+      HCAPS_UNROLL
+      for (int n = 0; n < kInputs; n++) {
+        sums[n] += shared_[memory_.logits(warp_ + slice) + n * kTile + lane_.index];
+      }
+    }
+    T* plane = arguments_.plane + shape_.plane_at(tile_, first, output_) + lane_.index;
+    HCAPS_UNROLL
+    for (int n = 0; n < kInputs; n++) {
+      if (n < count) {
+        plane[n * shape_.outputs * kTile] = sums[n];
+      }
     }
   }
 
-  // A warp for each input and a lane for each sample; the results replace each capsule's first slice.
+  // In place in shared memory. A team of lanes takes the row of one (input, sample), four outputs a lane.
   HCAPS_DEVICE void couple(const T* known, int first, int count) const {
-    const int outputs = shape_.outputs, stride = shape_.slices * Memory::kRows;
-    for (int n = warp_; n < count; n += memory_.warps) {
-      T* row = shared_ + memory_.logits(0) + n * kTile + lane_.index;
-      const T* couplings = known + n * kTile + lane_.index;
-      for (int j = 0; shape_.slices > 1 && j < outputs; j++) {
-        row[j * stride] = sum_slices(row + j * stride);
+    const int shift = shape_.outputs > 8 ? 2 : shape_.outputs > 4;
+    const QuadTeam team(1 << shift);
+    const auto each = [](auto body) {
+      HCAPS_UNROLL
+      for (int k = 0; k < 4; k++) {
+        body(k);
       }
-
-      const Index at = shape_.plane_at(tile_, first + n, 0) + lane_.index;
-      const auto write = [&](int j, T value) {
-        row[j * stride] = value;
-        if (arguments_.plane) {
-          arguments_.plane[at + j * kTile] = value;
+    };
+    HCAPS_UNROLL_BY(1)
+    for (int row = threadIdx.x >> shift; row < count * kTile; row += blockDim.x >> shift) {
+      const auto exists = [&](int k) { return 4 * team.rank + k < shape_.outputs; };
+      const int at = 4 * team.rank * Memory::kRows + row;
+      T* shared = shared_ + memory_.logits(0) + at;
+      const Index entry = shape_.plane_at(tile_, first + row / kTile, 4 * team.rank) + row % kTile;
+      const auto write = [&](int k, T value) {
+        if (exists(k)) {
+          shared[k * Memory::kRows] = value;
+        }
+        if (exists(k) && arguments_.plane) {
+          (arguments_.plane + entry)[k * kTile] = value;
         }
       };
-      if (arguments_.known) {
+      T logits[4], couplings[4];
+      if (Kind == SweepKind::kFusedBackward) {
+        each([&](int k) {
+          couplings[k] = exists(k) ? known[at + k * Memory::kRows] : 0;
+          logits[k] = exists(k) ? shared[k * Memory::kRows] : 0;
+        });
         softmax_backward<T>(
-            OneThread{}, outputs, [&](int j) { return couplings[j * stride] * row[j * stride]; },
-            [&](int j) { return couplings[j * stride]; }, write);
+            team, each, [&](int k) { return couplings[k] * logits[k]; }, [&](int k) { return couplings[k]; },
+            write);
       } else {
-        softmax<T>(OneThread{}, outputs, arguments_.leaky, [&](int j) { return row[j * stride]; }, write);
+        each([&](int k) { logits[k] = exists(k) ? shared[k * Memory::kRows] : minus_infinity<T>(); });
+        softmax<T>(team, each, arguments_.leaky, [&](int k) { return logits[k]; }, write);
       }
     }
   }
@@ -290,8 +311,9 @@ class Sweep {
   const Lane lane_;
   const int warp_;
   int tile_, chunk_, column_, output_;
-  int first_slice_;  // the warp that has the first slice of this warp's capsule
   bool writes_;
+  const T* packed_;  // this lane's share of the copies starts here, for input 0
+  Index weight_offset_;
 };
 
 template <class Math, SweepKind Kind, bool Shallow>

@@ -14,7 +14,8 @@
 
 #define HCAPS_DEVICE __device__ __forceinline__
 #define HCAPS_UNROLL _Pragma("unroll")
-#define HCAPS_UNROLL_BY_EIGHT _Pragma("unroll 8")
+#define HCAPS_PRAGMA(text) _Pragma(#text)
+#define HCAPS_UNROLL_BY(factor) HCAPS_PRAGMA(unroll factor)
 
 namespace hcaps::cuda {
 
@@ -47,7 +48,7 @@ void enqueue(void (*kernel)(Arguments), unsigned blocks, int threads, int shared
   if (shared_bytes > 48 * 1024) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit));
   }
-  kernel<<<blocks, threads, shared_bytes, reinterpret_cast<cudaStream_t>(queue.stream)> > >(arguments);
+  kernel<<<blocks, threads, shared_bytes, reinterpret_cast<cudaStream_t>(queue.stream)>>>(arguments);
   check(cudaGetLastError());
 }
 
@@ -76,7 +77,16 @@ HCAPS_DEVICE void copy_async(void* target, const void* source) {
 // Waits for this thread's copies; other threads see them after a barrier.
 HCAPS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-HCAPS_DEVICE float fast_exp(float x) { return __expf(x); }
+// Both are good to about two units in the last place, and flush subnormal results to zero.
+HCAPS_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+HCAPS_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 HCAPS_DEVICE std::uint32_t round_to_tf32(float value) {
   std::uint32_t bits;

@@ -34,6 +34,14 @@ struct alignas(Count * sizeof(T) < 16 ? Count * sizeof(T) : 16) Packet {
 
   HCAPS_DEVICE T& operator[](int index) { return values[index]; }
   HCAPS_DEVICE const T& operator[](int index) const { return values[index]; }
+
+  HCAPS_DEVICE Packet operator+(Packet other) const {
+    HCAPS_UNROLL
+    for (int index = 0; index < Count; index++) {
+      other[index] += values[index];
+    }
+    return other;
+  }
 };
 
 template <int Count, class T>

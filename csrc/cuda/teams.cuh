@@ -20,24 +20,16 @@ struct Larger {
   }
 };
 
-struct OneThread {
-  static constexpr int rank = 0, size = 1;
-
-  template <class T, class Combine>
-  HCAPS_DEVICE T reduce(T value, Combine) const {
-    return value;
-  }
-};
-
 // `size` lanes of a warp that lie `spacing` apart; both are powers of two.
 struct LaneTeam {
   int rank, size, spacing;
 
   HCAPS_DEVICE explicit LaneTeam(int size, int spacing = 1)
-      : rank(threadIdx.x / spacing % size), size(size), spacing(spacing) {}
+      : rank(threadIdx.x / spacing & (size - 1)), size(size), spacing(spacing) {}
 
   template <class T, class Combine>
   HCAPS_DEVICE T reduce(T value, Combine combine) const {
+    HCAPS_UNROLL_BY(1)
     for (int distance = 1; distance < size; distance *= 2) {
       value = combine(value, shuffle_xor(value, distance * spacing));
     }
@@ -45,7 +37,22 @@ struct LaneTeam {
   }
 };
 
-// The same lane of `size` adjacent warps. Takes one number of shared memory for each thread of the block.
+// One, two or four adjacent lanes, without a loop.
+struct QuadTeam {
+  int rank, size;
+
+  HCAPS_DEVICE explicit QuadTeam(int size) : rank(threadIdx.x & (size - 1)), size(size) {}
+
+  template <class T, class Combine>
+  HCAPS_DEVICE T reduce(T value, Combine combine) const {
+    if (size > 1) {
+      value = combine(value, shuffle_xor(value, 1));
+    }
+    return size > 2 ? combine(value, shuffle_xor(value, 2)) : value;
+  }
+};
+
+// The same lane of `size` adjacent warps. Takes one value of shared memory for each thread of the block.
 struct WarpTeam {
   int rank, size;
 
@@ -60,6 +67,7 @@ struct WarpTeam {
     slots[rank * kWarp] = value;
     __syncthreads();
     value = slots[0];
+    HCAPS_UNROLL_BY(1)
     for (int member = 1; member < size; member++) {
       value = combine(value, slots[member * kWarp]);
     }

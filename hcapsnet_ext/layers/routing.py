@@ -97,13 +97,14 @@ class RoutingCapsules(nn.Module):
         if init_std is not None:
             check_non_negative("init_std", init_std)
 
-        self.in_capsules, self.in_dim = in_capsules, in_dim
-        self.out_capsules, self.out_dim = out_capsules, out_dim
-        self.iterations, self.share_weights = iterations, share_weights
-        self.mask_after_softmax, self.softmax_over = mask_after_softmax, softmax_over
-        self.detach, self.leaky = detach, leaky
-        self.activation, self.squash_k, self.eps = activation, squash_k, eps
-        self.return_coupling, self.init_std, self.backend = return_coupling, init_std, backend
+        # As plain Python numbers, since numpy's would break a compiled graph.
+        self.in_capsules, self.in_dim = None if in_capsules is None else int(in_capsules), int(in_dim)
+        self.out_capsules, self.out_dim = None if out_capsules is None else int(out_capsules), int(out_dim)
+        self.iterations, self.share_weights = int(iterations), share_weights
+        self.mask_after_softmax, self.softmax_over = bool(mask_after_softmax), softmax_over
+        self.detach, self.leaky = bool(detach), bool(leaky)
+        self.activation, self.squash_k, self.eps = activation, float(squash_k), float(eps)
+        self.return_coupling, self.init_std, self.backend = bool(return_coupling), init_std, backend
 
         def parameter(*shape: Any) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -149,7 +150,12 @@ class RoutingCapsules(nn.Module):
     ) -> Any:
         """Route u. ``logits`` are added to the learned ones, if there are any."""
         check_tensor("u", u)
-        if u.dim() < 2 or u.shape[-1] != self.in_dim or self.in_capsules not in (None, u.shape[-2]):
+        # Sizes are compared one by one, since torch 2.11 compiles `in` wrongly for symbolic ones.
+        if (
+            u.dim() < 2
+            or u.shape[-1] != self.in_dim
+            or (self.in_capsules and u.shape[-2] != self.in_capsules)
+        ):
             raise ValueError(
                 f"u must have shape [..., {self.in_capsules or 'I'}, {self.in_dim}], got {list(u.shape)}"
             )
@@ -184,7 +190,7 @@ class RoutingCapsules(nn.Module):
         found = check_routing(u, self.weight, None, logits, None, None).out_capsules
         if self.out_capsules is None:
             return logits
-        if found not in (1, self.out_capsules):
+        if found != 1 and found != self.out_capsules:
             raise ValueError(
                 f"logits must end in an axis of size {self.out_capsules}, got {list(logits.shape)}"
             )

@@ -12,7 +12,7 @@
 
 #define HCAPS_DEVICE inline
 #define HCAPS_UNROLL
-#define HCAPS_UNROLL_BY_EIGHT
+#define HCAPS_UNROLL_BY(factor)
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -64,7 +64,8 @@ void copy_async(void* target, const void* source) {
   shim::start_copy(target, source, Bytes);
 }
 
-inline float fast_exp(float x) { return exp2f(x * 1.44269504f); }
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
 
 inline std::uint32_t round_to_tf32(float value) {
   return value != value ? 0x7fffe000 : (bit_cast<std::uint32_t>(value) + 0x1000) & 0xffffe000;
