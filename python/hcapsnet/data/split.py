@@ -82,8 +82,10 @@ class Split:
         images = fetched.result()
         if not self.labels.is_cuda:
             return Batch(images.to(self.labels.device), self.labels[indices])
+        # Indexing with host indices would wait for the GPU.
+        labels = self.labels[indices.to(self.labels.device, non_blocking=True)]
         # Pinned here, not in the reading threads: a CUDA call from those would break a graph capture.
-        return Batch(images.pin_memory().to(self.labels.device, non_blocking=True), self.labels[indices])
+        return Batch(images.pin_memory().to(self.labels.device, non_blocking=True), labels)
 
     def _fetch(self, indices: torch.Tensor) -> torch.Tensor:
         if not isinstance(self._source, Sequence):

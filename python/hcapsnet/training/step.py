@@ -173,6 +173,7 @@ class TrainingStep:
             self.warm_up(_DISTRIBUTED_WARM_UP_STEPS if self.processes.count > 1 else _WARM_UP_STEPS)
         main.wait_stream(side)
         self.optimizer.zero_grad()  # so that the graph allocates the gradients from its own pool
+        gc.collect()  # an old graph that is collected during the capture would invalidate it
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets other threads, such as NCCL's watchdog, call CUDA meanwhile.
         with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
