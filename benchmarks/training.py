@@ -186,6 +186,13 @@ def main() -> None:
     parser.add_argument("data", nargs="?", default="fashion-mnist", metavar="DATA")
     parser.add_argument("--device")
     parser.add_argument("--only", choices=PARTS, help="one of the two tables")
+    parser.add_argument(
+        "--rows",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="only these loops, from 1; speed-ups are over the first",
+    )
     parser.add_argument("--steps", type=int, help=f"in each of {REPEATS} timings (GPU: 200, CPU: 3)")
     parser.add_argument("--recipe", help="for the time to accuracy (GPU: fast, CPU: quick)")
     parser.add_argument("--target", type=float, help="fine accuracy in %% (GPU: 93.95, CPU: 90)")
@@ -195,6 +202,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     device = choose_device(arguments.device)
+    loops = dict(enumerate(contenders(device), 1))
+    if not set(arguments.rows or ()) <= set(loops):
+        parser.error("--rows takes " + "; ".join(f"{number}: {loop.name}" for number, loop in loops.items()))
     results: dict[str, Any] = {
         "data": arguments.data,
         "device": describe_device(device),
@@ -205,7 +215,7 @@ def main() -> None:
         measure, describe, header = PARTS[part]
         print(f"\n| Loop | {header} |\n|{' --- |' * (header.count('|') + 2)}")
         rows = results[part] = {}
-        for contender in contenders(device):
+        for contender in (loops[number] for number in arguments.rows or loops):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 row = rows[contender.name] = process.submit(measure, contender, arguments).result()
             print(f"| {contender.name} | {describe(row, next(iter(rows.values())))} |", flush=True)

@@ -14,7 +14,7 @@ import torch
 from hcapsnet_ext import routing_path
 from routing_benchmark import machine
 from routing_benchmark.contenders import CONTENDERS, OURS, PASSES
-from routing_benchmark.measure import Case, Settings, compile_case, measure_case
+from routing_benchmark.measure import Case, Settings, compile_case, measure_case, profile_case
 from routing_benchmark.plots import plot_sweeps, plot_times
 from routing_benchmark.shapes import GROUPS, OPTIONS, SHAPES, Shape, select_shapes
 from routing_benchmark.tables import markdown
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--passes", nargs="+", choices=PASSES, default=list(PASSES), help="default: both")
     add("--backend", choices=("native", "auto", "reference"), default="native", help=f"what {OURS} runs")
-    add("--budget", type=float, default=1.0, help="seconds for each timing, which takes at least 3 samples")
+    add("--budget", type=float, help="seconds for each timing of 3 samples or more (CPU: 1, GPU: 0.1)")
     add("--threads", type=int, default=torch.get_num_threads(), help="CPU threads (default: %(default)s)")
     add(
         "--memory-gb",
@@ -130,7 +130,8 @@ def _settings(arguments: argparse.Namespace) -> tuple[Settings, list[str]]:
     precisions = arguments.precisions or (["float32", "tf32", "bf16"] if on_gpu else ["float32"])
     if "tf32" in precisions and not on_gpu:
         raise ValueError("tf32 needs a GPU")
-    if not arguments.budget > 0 or arguments.threads < 1:
+    budget = (0.1 if on_gpu else 1.0) if arguments.budget is None else arguments.budget
+    if not budget > 0 or arguments.threads < 1:
         raise ValueError("--budget and --threads must be positive")
     limit = machine.usable_bytes(device) if arguments.memory_gb is None else int(arguments.memory_gb * 1e9)
     settings = Settings(
@@ -138,7 +139,7 @@ def _settings(arguments: argparse.Namespace) -> tuple[Settings, list[str]]:
         arguments.backend,
         arguments.contenders,
         arguments.passes,
-        arguments.budget,
+        budget,
         limit,
         arguments.profile,
     )
@@ -162,6 +163,10 @@ def _running_at(precision: str, device: torch.device) -> Iterator[None]:
 
 def _measure(run: Run, shapes: list[Shape], precisions: list[str], settings: Settings, path: Path) -> None:
     """Fill in the run, and save it after each case, so that an interrupted one can still be reported."""
+
+    def save() -> None:
+        path.write_text(json.dumps(run, indent=1) + "\n", encoding="utf-8")
+
     for precision in precisions:
         with _running_at(precision, settings.device):
             ceilings = machine.measure_ceilings(settings.device, machine.DTYPES[precision], settings.budget)
@@ -169,7 +174,12 @@ def _measure(run: Run, shapes: list[Shape], precisions: list[str], settings: Set
             for shape in shapes:
                 case = measure_case(shape, precision, ceilings, settings)
                 run["cases"].append(case | judge(case, settings.device.type))
-                path.write_text(json.dumps(run, indent=1) + "\n", encoding="utf-8")
+                save()
+    # Last, because a GPU's profiler can stay attached, and then slows every later launch.
+    for case in run["cases"] if settings.profile else ():
+        with _running_at(case["precision"], settings.device):
+            profile_case(case, settings)
+        save()
 
 
 def _read_runs(paths: list[Path]) -> list[Run]:

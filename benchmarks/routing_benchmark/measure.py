@@ -93,9 +93,17 @@ def _measure_contender(
             "seconds": times,
             "samples_per_second": rate,
         }
-        if contender == OURS and settings.profile:
-            measured[name]["kernel_seconds"] = kernel_seconds(step, settings.device)
     return measured
+
+
+def profile_case(case: Case, settings: Settings) -> None:
+    """Add the time in each kernel to those of our passes that were timed."""
+    shape, measured = Shape(**case["shape"]), case["contenders"].get(OURS, {})
+    inputs = make_inputs(shape, settings.device, DTYPES[case["precision"]])
+    for name, step in make_steps(make_form(OURS, settings.backend), shape, inputs).items():
+        if name in measured:
+            step()
+            measured[name]["kernel_seconds"] = kernel_seconds(step, settings.device)
 
 
 def _summary(result: dict[str, Any], settings: Settings) -> str:
