@@ -198,7 +198,13 @@ class Sweep {
         const auto samples = operand<Math>(even[2 * m], even[2 * m + 1], odd[2 * m], odd[2 * m + 1]);
         HCAPS_UNROLL
         for (int h = 0; h < 2; h++) {
-          Math::multiply_add(votes[n][m][h], samples, operand<Math>(w[h][0], w[h][1]));
+          // Steps of d are added outside the tensor cores, which truncate.
+          T product[4] = {};
+          Math::multiply_add(product, samples, operand<Math>(w[h][0], w[h][1]));
+          HCAPS_UNROLL
+          for (int c = 0; c < 4; c++) {
+            votes[n][m][h][c] = Shallow ? product[c] : votes[n][m][h][c] + product[c];
+          }
         }
       }
     }
@@ -281,7 +287,7 @@ class Sweep {
     }
   }
 
-  // The sum over inputs runs in ordinary arithmetic: tensor cores truncate, which adds up over a long chain.
+  // The sum over inputs runs in ordinary arithmetic too.
   HCAPS_DEVICE void transform(Fragment& sums, const Fragment (&votes)[kInputs], const T* factors,
                               int count) const {
     HCAPS_UNROLL

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import filelock
 import pybind11
 
 from hcapsnet_ext.native import binary
@@ -27,8 +28,10 @@ def build(sanitized):
     search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     configure = ["cmake", "-G", "Ninja", "-S", SOURCE, "-B", folder, f"-DSANITIZE={sanitized}"]
     configure += [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
-    for command in (configure, ["cmake", "--build", folder]):
-        subprocess.run(command, check=True, env={**os.environ, "PATH": search_path})
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / "lock"):  # test workers share the build
+        for command in (configure, ["cmake", "--build", folder]):
+            subprocess.run(command, check=True, env={**os.environ, "PATH": search_path})
 
 
 @functools.cache

@@ -22,6 +22,7 @@ def run_tests(prefix, selection, **environment):
         "-m",
         "pytest",
         "-qx",
+        "-n0",
         "--capture=sys",
         ACCURACY,
         FAULTS,
