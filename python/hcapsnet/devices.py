@@ -3,6 +3,7 @@
 import torch
 
 from hcapsnet.errors import UsageError
+from hcapsnet.formatting import counted
 from hcapsnet_ext import routing_path
 
 
@@ -34,4 +35,4 @@ def check_backend(device: torch.device, backend: str) -> None:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+    return f"cpu ({counted(torch.get_num_threads(), 'thread')})" if device.type == "cpu" else str(device)

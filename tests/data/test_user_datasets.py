@@ -195,8 +195,8 @@ def test_levels_and_data_dir_of_a_manifest(pictures, write, all_labels):
 
 
 def test_unusable_data_is_refused_with_its_cause(tmp_path, pictures):
-    pictures("loose/1.png")
-    causes = {"loose": "not in class folders", "absent": "is not a folder"}
+    pictures("loose/1.png", "unpacked/photos/Train/a/2.png", "unpacked/photos/test/a/3.png")
+    causes = {"loose": "not in class folders", "absent": "is not a folder", "unpacked": "photos holds splits"}
     for name, cause in causes.items():
         with pytest.raises(UsageError, match=cause):
             load_dataset(tmp_path / name)

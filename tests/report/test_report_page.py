@@ -137,7 +137,7 @@ def test_usage_mistakes_lose_nothing(run, tmp_path):
     with pytest.raises(UsageError, match="is not a run folder"):
         write_report([run, tmp_path], tmp_path / "new" / "page.html")
     assert not list(tmp_path.iterdir())
-    with pytest.raises(UsageError, match="exists and is not an HTML page"):
+    with pytest.raises(UsageError, match=r"end in \.html"):
         write_report([run], run / "checkpoint.pt")
     with pytest.raises(UsageError, match="cannot create"):
         write_report([run], run / "checkpoint.pt" / "page.html")

@@ -21,7 +21,7 @@ from hcapsnet.cli import arguments, main
 from hcapsnet.data import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.models import backbone
-from hcapsnet.runs.folder import RunFolder
+from hcapsnet.runs.folder import RunFolder, output_file
 from hcapsnet.training import train
 from hcapsnet_ext import routing_path
 
@@ -106,7 +106,13 @@ def test_train_says_what_runs_and_writes_a_run(command, corners, tmp_path, backe
         (["predict", "RUN", "nothing.png"], "does not exist"),
         (["predict", "RUN", "IMAGE", "--min-score", "50"], "between 0 and 1"),
         (["predict", "RUN", "IMAGE", "--json", "--csv"], "not allowed with"),
-        (["export", "RUN", "--out", "nothing/model.onnx"], "cannot write"),
+        (["export", "RUN", "--out", "IMAGE"], "end in .onnx"),
+        (["report", "RUN", "--out", "report.pdf"], "end in .html"),
+        (["train", "DATA", "--heirarchy", "x.csv"], "--heirarchy x.csv (see hcapsnet train --help)"),
+        (["train", "--resume", "RUN"], "continue it with: hcapsnet train --resume --out"),
+        (["train", ""], "DATA is empty"),
+        (["train", "DATA", "--out", ""], "--out is empty"),
+        (["train", "not yet read", "--out", "IMAGE"], "0.png is a file"),
     ],
 )
 def test_a_mistake_prints_one_line(command, corners, learnt_run, tmp_path, monkeypatch, words, message):
@@ -116,6 +122,17 @@ def test_a_mistake_prints_one_line(command, corners, learnt_run, tmp_path, monke
     assert message in output.err
     assert output.err.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_one_class_is_refused(command, tmp_path):
+    data = write_corners(tmp_path / "data")
+    shutil.rmtree(data / "top" / "right")
+    assert "has only 'left'" in command("train", data / "top", "--out", tmp_path / "run", status=2).err
+
+
+def test_running_out_of_memory_prints_one_line(command, corners, tmp_path):
+    output = command("train", corners, "--image-size", 10**8, "--out", tmp_path, status=2)
+    assert output.err.startswith("hcapsnet: out of memory") and output.err.count("\n") == 1
 
 
 def test_evaluate_repeats_the_runs_figures_and_takes_new_data(command, learnt_run, tmp_path):
@@ -214,6 +231,7 @@ def test_report_lands_in_the_run_folder(command, learnt_run, tmp_path):
     run = shutil.copytree(learnt_run, tmp_path / "run")
     assert command("report", run).out == f"Wrote {run / 'report.html'}\n"
     assert "bottom/left" in (run / "report.html").read_text(encoding="utf-8")
+    assert output_file(tmp_path / "new", "report.html", [".html"]) == tmp_path / "new" / "report.html"
 
 
 @pytest.mark.parametrize(("well", "status"), [(True, 0), (False, 1)])

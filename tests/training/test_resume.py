@@ -15,6 +15,7 @@ from training_support import TINY_FLAGS, assert_same_run, history, tiny_request,
 
 import hcapsnet
 from hcapsnet.cli import main
+from hcapsnet.data import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.models.hcapsnet import HCapsNet
 from hcapsnet.runs.folder import RunFolder
@@ -145,6 +146,10 @@ def test_a_run_is_replaced_only_on_request(corners, tmp_path):
         (tiny_request(corners, tmp_path, resume=True, seed=5), "seed 5: the run was started with 0"),
         (tiny_request(corners, tmp_path, {"width": 2}, resume=True), "width 2.0"),
         (tiny_request(corners, tmp_path, {"epochs": 1}, resume=True), "has reached 2"),
+        (
+            tiny_request(corners, tmp_path, resume=True, data_options=DataOptions(test_limit=1)),
+            "test_limit 1",
+        ),
     ]:
         with pytest.raises(UsageError, match=message):
             train(request)
@@ -153,6 +158,21 @@ def test_a_run_is_replaced_only_on_request(corners, tmp_path):
     train(tiny_request(corners, tmp_path, {"epochs": 1}, overwrite=True))
     assert len(history(tmp_path)) == 1
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["config.json", "checkpoint.pt", "metrics.json"])
+def test_another_programs_files_are_never_replaced(corners, tmp_path, name):
+    (tmp_path / name).write_text('{"mine": true}')
+    with pytest.raises(UsageError, match=f"holds {name}, but no run"):
+        train(tiny_request(corners, tmp_path, overwrite=True))
+    assert snapshot(tmp_path) == {name: b'{"mine": true}'}
+
+
+def test_a_new_run_keeps_a_tensorboard_folder_that_it_finds(corners, tmp_path):
+    (tmp_path / "tensorboard").mkdir()
+    (tmp_path / "tensorboard" / "events").write_text("mine")
+    train(tiny_request(corners, tmp_path))
+    assert (tmp_path / "tensorboard" / "events").read_text() == "mine"
 
 
 def test_two_trainers_cannot_share_a_folder(corners, tmp_path):
@@ -173,6 +193,16 @@ def test_a_run_can_be_extended_on_moved_data_but_not_on_other_data(corners, tmp_
     resume(run, data=write_corners(tmp_path / "moved"), settings={"epochs": 3})
     assert RunFolder(run).read_metrics()["epochs"] == 3
     assert RunFolder(run).read_config().data.source == str(tmp_path / "moved")
+
+
+def test_a_finished_run_remembers_where_its_data_has_moved(tmp_path, unbroken_run):
+    run = train(tiny_request(write_corners(tmp_path / "old"), tmp_path / "run"))
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    with pytest.raises(UsageError, match="no longer at"):
+        resume(run)
+    resume(run, data=moved)
+    assert hcapsnet.load(run).evaluate()["images"] == 8
+    assert_same_run(run, unbroken_run)
 
 
 def test_training_leaves_the_callers_random_numbers_alone(corners, unbroken_run, tmp_path):
@@ -204,6 +234,19 @@ def test_bad_checkpoints_are_refused_without_running_code(unbroken_run, tmp_path
         with pytest.raises(UsageError, match=message):
             hcapsnet.load(tmp_path)
     assert not (tmp_path / "sprung").exists()
+
+
+def test_one_flipped_bit_in_the_weights_is_noticed(corners, tmp_path):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):  # a caller's own choice
+        train(tiny_request(corners, tmp_path))
+    weight = hcapsnet.load(tmp_path, "cpu").model.branches[0].routing.weight.detach()
+    content = bytearray((tmp_path / "checkpoint.pt").read_bytes())
+    content[content.index(weight.numpy().tobytes())] ^= 1
+    (tmp_path / "checkpoint.pt").write_bytes(content)
+    for use in (hcapsnet.load, lambda run: resume(run, settings={"epochs": 3})):
+        with pytest.raises(UsageError, match="damaged"):
+            use(tmp_path)
+    train(tiny_request(corners, tmp_path, overwrite=True))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -38,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names that the terminal cannot encode
     try:
-        arguments = parser.parse_args(argv)
+        arguments, unknown = parser.parse_known_args(argv)
+        if unknown:  # left to argparse, this would point to the help that lists no flags
+            commands.choices[arguments.command].error(f"unrecognised arguments: {' '.join(unknown)}")
         status = COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
         return status
@@ -47,6 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (UsageError, OSError) as error:
         print(f"hcapsnet: {error}", file=sys.stderr)
+        return 2
+    except MemoryError as error:
+        print(f"hcapsnet: out of memory. {error}".rstrip(), file=sys.stderr)
         return 2
     except KeyboardInterrupt as interruption:
         print(str(interruption) or "Interrupted.", file=sys.stderr)

@@ -1,8 +1,6 @@
 import argparse
 from pathlib import Path
 
-from hcapsnet.errors import UsageError
-
 HELP = "Export a trained model to ONNX."
 
 
@@ -14,11 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from hcapsnet.runs.classifier import load
     from hcapsnet.runs.export import export_onnx
-    from hcapsnet.runs.folder import RunFolder
+    from hcapsnet.runs.folder import RunFolder, output_file
 
-    path = arguments.out or RunFolder(arguments.run).path / "model.onnx"
-    if not path.parent.is_dir() and arguments.out:
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-    export_onnx(load(arguments.run, "cpu"), path)
+    classifier = load(arguments.run, "cpu")
+    path = output_file(arguments.out or RunFolder(arguments.run).path, "model.onnx", (".onnx",))
+    export_onnx(classifier, path)
     print(f"Wrote {path}")
     return 0

@@ -3,28 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hcapsnet.formatting import percent
+from hcapsnet.formatting import HIERARCHICAL_METRICS, LEVEL_METRICS, counted, percent
 
 _DECODINGS = {"argmax": "Each level's best class (argmax)", "path": "Best valid path"}
-_LEVEL_COLUMNS = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1"}
-_HIERARCHICAL = {
-    "precision": "hierarchical precision",
-    "recall": "hierarchical recall",
-    "f1": "hierarchical F1",
-    "consistency": "consistency",
-    "exact_match": "exact match",
-}
 
 
 def metrics_table(metrics: Mapping[str, Any]) -> str:
-    lines = [f"Results on {metrics['images']:,} test images, in %"]
+    lines = [f"Results on {counted(metrics['images'], 'test image')}, in %"]
     for key, title in _DECODINGS.items():
         decoding = metrics["decodings"][key]
-        rows = [["level", *_LEVEL_COLUMNS.values()]]
+        rows = [["level", *LEVEL_METRICS.values()]]
         for name, level in decoding["levels"].items():
-            rows.append([name, *(percent(level[column]) for column in _LEVEL_COLUMNS)])
-        rows += [[label, percent(decoding["hierarchical"][name])] for name, label in _HIERARCHICAL.items()]
-        lines += ["", title, *_aligned(rows)]
+            rows.append([name, *(percent(level[column]) for column in LEVEL_METRICS)])
+        figures = [
+            f"{label} {percent(decoding['hierarchical'][name])}"
+            for name, label in HIERARCHICAL_METRICS.items()
+        ]
+        lines += ["", title, *_aligned(rows), f"  Hierarchical: {', '.join(figures)}"]
     return "\n".join(lines)
 
 

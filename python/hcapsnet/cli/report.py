@@ -11,8 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from hcapsnet.report import write_report
-    from hcapsnet.runs.folder import RunFolder
 
-    beside = RunFolder(arguments.runs[0]).path if len(arguments.runs) == 1 else Path()
-    print(f"Wrote {write_report(arguments.runs, arguments.out or beside / 'report.html')}")
+    print(f"Wrote {write_report(arguments.runs, arguments.out)}")
     return 0

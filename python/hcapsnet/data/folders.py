@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from pathlib import Path
 
 from hcapsnet.data.images import walk_images
@@ -9,6 +10,7 @@ from hcapsnet.data.labels import default_level_names
 from hcapsnet.data.listing import SPLIT_NAMES, Entry, Listing, label_entries, spell_out_hierarchy
 from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
+from hcapsnet.formatting import counted
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.tables import clean_name
 
@@ -30,17 +32,34 @@ def list_folder(root: Path, hierarchy: Hierarchy | None, options: DataOptions) -
         raise UsageError(f"cannot use {root}: {found}. Expected a folder for each class, such as bird/1.jpg")
 
     if hierarchy is None:
+        _refuse_buried_splits(root, entries)
         depth = max(len(entry.class_names) for entry in entries)
         level_names = [clean_name(name).lower() for name in options.levels or default_level_names(depth)]
         if not len(level_names) == len(set(filter(None, level_names))) == depth:
             raise UsageError(
-                f"{root} has {depth} levels of class folders, so --levels needs {depth} different names"
+                f"{root} has {counted(depth, 'level')} of class folders, "
+                f"so --levels needs {counted(depth, 'different name')}"
             )
         hierarchy = spell_out_hierarchy(entries, level_names, options.repeated_names)
     listing = label_entries(entries, hierarchy)
     if outside := len(files) - len(entries):
         listing.notes.append(f"Images outside the class folders, ignored: {outside}.")
     return listing
+
+
+def _refuse_buried_splits(root: Path, entries: list[Entry]) -> None:
+    """Archives often unpack into one more folder, and `train` and `test` would then become classes."""
+    splits: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for folders in {tuple(entry.name.split("/")[:-1]) for entry in entries}:
+        for depth, name in enumerate(folders):
+            if depth and name.lower() in SPLIT_NAMES:
+                splits[folders[:depth]].add(SPLIT_NAMES[name.lower()])
+    for parent, found in sorted(splits.items()):
+        if "train" in found and len(found) > 1:
+            raise UsageError(
+                f"{root.joinpath(*parent)} holds splits ({', '.join(sorted(found))}), which must be the top "
+                "folders of the data. Name that folder as the data, or move the splits to the top"
+            )
 
 
 def _are_splits(tops: set[str]) -> bool:

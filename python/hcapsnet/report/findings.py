@@ -1,6 +1,5 @@
 """Everything that the page shows about one run."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,7 +74,6 @@ def examine(label: str, folder: RunFolder) -> Findings:
 
 
 def _test_images(classifier: Classifier) -> Split:
-    source = classifier.config.data.source
-    if os.path.isabs(source) and not os.path.exists(source):
-        raise UsageError(f"they are no longer at {source}")
+    if (data := classifier.config.data).is_gone():
+        raise UsageError(f"they are no longer at {data.source}")
     return classifier.test_split(skip_bad=True)[0]

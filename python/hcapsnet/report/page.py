@@ -8,22 +8,14 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from hcapsnet.errors import UsageError
-from hcapsnet.formatting import percent
+from hcapsnet.formatting import HIERARCHICAL_METRICS, LEVEL_METRICS, percent
 from hcapsnet.report.capsules import SWEEP_OFFSETS
 from hcapsnet.report.curves import plot_by_epoch
 from hcapsnet.report.findings import Findings, examine
 from hcapsnet.report.pictures import svg
-from hcapsnet.runs.folder import RunFolder, write_atomically
+from hcapsnet.runs.folder import RunFolder, output_file, write_atomically
 
 _DECODINGS = ("argmax", "path")
-_LEVEL_METRICS = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1"}
-_HIERARCHICAL_METRICS = {
-    "exact_match": "exact match",
-    "consistency": "consistency",
-    "precision": "precision",
-    "recall": "recall",
-    "f1": "F1",
-}
 
 
 class MetricRow(NamedTuple):
@@ -37,24 +29,12 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
     if not folders:
         raise UsageError("name at least one run folder")
     for folder in folders:
-        folder.read_checkpoint()  # Refuse a wrong folder before the slow work on the others.
-    path = _destination(folders, out)
+        folder.read_checkpoint(verify=False)  # Refuse a wrong folder before the slow work on the others.
+    beside = folders[0].path if len(folders) == 1 else Path()
+    path = output_file(out or beside, "report.html", (".html", ".htm"))
     findings = list(map(examine, _labels(folders), folders))
     # File names that are not valid Unicode show as escapes.
     write_atomically(path, _render(findings).encode(errors="backslashreplace"))
-    return path
-
-
-def _destination(folders: Sequence[RunFolder], out: str | os.PathLike[str] | None) -> Path:
-    path = Path(out).expanduser() if out is not None else folders[0].path if len(folders) == 1 else Path()
-    if path.is_dir():
-        path /= "report.html"
-    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"{path} exists and is not an HTML page; choose another --out")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot create {path.parent}: {error.strerror}") from error
     return path
 
 
@@ -96,8 +76,8 @@ def _metric_groups(runs: Sequence[Findings]) -> list[tuple[str, list[MetricRow]]
         ]
 
     levels = dict.fromkeys(level for run in runs for level in run.config.hierarchy.level_names)
-    by_level = [(level, rows(_LEVEL_METRICS, "levels", level)) for level in levels]
-    return [("hierarchical", rows(_HIERARCHICAL_METRICS, "hierarchical")), *by_level]
+    by_level = [(level, rows(LEVEL_METRICS, "levels", level)) for level in levels]
+    return [("hierarchical", rows(HIERARCHICAL_METRICS, "hierarchical")), *by_level]
 
 
 def _look_up(tree: Any, *keys: str) -> Any:

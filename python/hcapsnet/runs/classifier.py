@@ -83,7 +83,7 @@ class Classifier:
         """
         own = self.config.data
         trained_on = moved or data is None or own.source in (data, os.path.abspath(os.path.expanduser(data)))
-        if data is None and os.path.isabs(own.source) and not os.path.exists(own.source):
+        if data is None and own.is_gone():
             raise UsageError(f"the run's data is no longer at {own.source}; name its new place, with --moved")
         return load_test_split(
             own.source if data is None else data,

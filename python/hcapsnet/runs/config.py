@@ -1,5 +1,6 @@
 """Everything that defines a run, as config.json and every checkpoint hold it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -21,6 +22,9 @@ class DataRecord:
     options: DataOptions
     note: str
     fingerprint: str  # of the training split, so that a run is not resumed on other data
+
+    def is_gone(self) -> bool:
+        return os.path.isabs(self.source) and not os.path.exists(self.source)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hcapsnet.data import Split
 from hcapsnet.decoding import decode_argmax, decode_path
+from hcapsnet.formatting import LEVEL_METRICS
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.metrics import hierarchical_metrics, level_metrics
 from hcapsnet.models.base import Model, Shape
@@ -43,7 +44,7 @@ def summarise(hierarchy: Hierarchy, scores: Sequence[Tensor], labels: Tensor) ->
     decodings: dict[str, Any] = {}
     for name, predicted in (("argmax", decode_argmax(scores)), ("path", decode_path(hierarchy, scores))):
         levels = {
-            level: {key: getattr(found, key) for key in ("accuracy", "precision", "recall", "f1")}
+            level: {key: getattr(found, key) for key in LEVEL_METRICS}
             for level, found in level_metrics(hierarchy, labels, predicted).items()
         }
         decodings[name] = {

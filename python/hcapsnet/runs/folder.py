@@ -3,14 +3,17 @@
 import io
 import json
 import os
+import shlex
 import shutil
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from torch.utils.serialization import config as serialization
 
 from hcapsnet.errors import UsageError
 from hcapsnet.runs.config import RunConfig
@@ -40,6 +43,20 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
             partial.unlink()
 
 
+def output_file(out: str | os.PathLike[str], default_name: str, suffixes: Sequence[str]) -> Path:
+    """`out`, or `default_name` in it if it is a folder. The suffix keeps files of other kinds safe."""
+    path = Path(out).expanduser()
+    if path.is_dir() or not path.suffix:
+        path /= default_name
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"--out must be a folder or end in {suffixes[0]}, not {path}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot create {path.parent}: {error.strerror}") from error
+    return path
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -51,6 +68,27 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         return any(map(self.has, _FILES))
+
+    def resume_command(self) -> str:
+        return f"hcapsnet train --resume --out {shlex.quote(str(self.path))}"
+
+    def check_writable(self) -> None:
+        """Find an unusable place without creating anything."""
+        nearest = next(place for place in (self.path, *self.path.parents) if os.path.exists(place))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            why = "is not writable" if nearest.is_dir() else "is a file"
+            raise UsageError(f"cannot use {self.path} as a run folder: {nearest} {why}")
+
+    def check_replaceable(self) -> None:
+        """Other programs write a config.json or a checkpoint.pt too, and `clear` must not remove those."""
+        for read in (lambda: self._read_json(CONFIG), self.read_config):
+            with suppress(UsageError):
+                read()
+                return
+        raise UsageError(
+            f"{self.path} holds {', '.join(filter(self.has, _FILES))}, but no run that this program "
+            "can read; choose another --out"
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -70,23 +108,33 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove the run's own files, and nothing else."""
+        if not self.holds_a_run():
+            return
         for name in _FILES:
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
 
     def read_config(self) -> RunConfig:
         if self.has(CHECKPOINT):
-            return self.read_checkpoint()[0]
+            return self.read_checkpoint(verify=False)[0]
         return self._parse_config(self._read_json(CONFIG), CONFIG)
 
     def write_config(self, config: RunConfig) -> None:
         self._write_json(CONFIG, config.to_dict())
 
-    def read_checkpoint(self) -> tuple[RunConfig, dict[str, Any]]:
-        """The run's configuration, and the dictionary that `write_checkpoint` was given."""
+    def read_checkpoint(self, *, verify: bool = True) -> tuple[RunConfig, dict[str, Any]]:
+        """The run's configuration, and the dictionary that `write_checkpoint` was given.
+
+        `verify` reads the whole file to compare its checksums, which `torch.load` leaves undone.
+        """
         path = self._existing(CHECKPOINT)
         try:
+            with zipfile.ZipFile(path) as archive:
+                if verify and (damaged := archive.testzip()):
+                    raise zipfile.BadZipFile(damaged)
             stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except PermissionError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from error
         except Exception as error:  # damaged archives and pickles raise many types
             raise UsageError(f"{path} is damaged, or is not a checkpoint of this program") from error
         self._check_format(stored, CHECKPOINT)
@@ -95,12 +143,13 @@ class RunFolder:
     def write_checkpoint(self, config: RunConfig, state: Mapping[str, Any]) -> None:
         # Serialised in memory first, since torch.save hides a full disk behind an obscure RuntimeError.
         content = io.BytesIO()
-        torch.save({"format": FORMAT_VERSION, "config": config.to_dict(), **state}, content)
+        with serialization.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
+            torch.save({"format": FORMAT_VERSION, "config": config.to_dict(), **state}, content)
         write_atomically(self.path / CHECKPOINT, content.getbuffer())
 
     def read_history(self) -> list[dict[str, Any]]:
         """One record for each epoch that the checkpoint has finished."""
-        return self.read_checkpoint()[1]["progress"]["history"]
+        return self.read_checkpoint(verify=False)[1]["progress"]["history"]
 
     def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
         lines = "".join(json.dumps(record) + "\n" for record in history)
@@ -116,7 +165,7 @@ class RunFolder:
         if self.has(name):
             return self.path / name
         if self.holds_a_run():
-            raise UsageError(f"{self.path} has no {name} yet; `hcapsnet train --resume` continues the run")
+            raise UsageError(f"{self.path} has no {name} yet; continue with: {self.resume_command()}")
         raise UsageError(f"{self.path} is not a run folder: it has no {name}")
 
     def _read_json(self, name: str) -> dict[str, Any]:

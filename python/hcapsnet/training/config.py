@@ -44,6 +44,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         if self.seed is not None and not 0 <= self.seed < 2**32:
             raise UsageError(f"the seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        if "" in (self.data, self.out):  # as from an unset shell variable; a path would read it as "."
+            raise UsageError(f"{'DATA' if self.data == '' else '--out'} is empty")
         if self.resume and self.overwrite:
             raise UsageError("choose one of --resume and --overwrite")
 
@@ -63,6 +65,9 @@ def configure_new_run(request: TrainConfig, dataset: Dataset, device: torch.devi
     images = len(dataset.train)
     if images < 2:
         raise UsageError("training needs at least two images")
+    if len(dataset.hierarchy.paths) < 2:
+        only = "/".join(dataset.hierarchy.name_rows()[0])
+        raise UsageError(f"training needs at least two classes, and {dataset.source} has only {only!r}")
     preset = model.presets[recipe_name](dataset.image_shape, images)
     recipe, architecture = _with_settings(preset, request.settings)
     return RunConfig(
@@ -87,6 +92,11 @@ def configure_resumed_run(request: TrainConfig, stored: RunConfig) -> RunConfig:
     asked = {name: getattr(request, name) for name in was if getattr(request, name) is not None}
     was |= stored.recipe.to_dict() | stored.architecture.to_dict()
     asked |= recipe.to_dict() | architecture.to_dict()
+    if request.data_options.test_limit is not None:  # the one data option that the fingerprint misses
+        was["test_limit"], asked["test_limit"] = (
+            stored.data.options.test_limit,
+            request.data_options.test_limit,
+        )
     for name, value in asked.items():
         if value != was[name] and name not in _CHANGEABLE_ON_RESUME:
             raise UsageError(f"cannot resume with {name} {value!r}: the run was started with {was[name]!r}")

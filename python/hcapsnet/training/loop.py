@@ -1,7 +1,6 @@
 """The loop over epochs: steps, validation and checkpoints."""
 
 import math
-import shlex
 import signal
 import time
 from collections.abc import Mapping
@@ -177,15 +176,12 @@ class Trainer:
         wishes = torch.tensor([bool(stop.signal_number), save], dtype=torch.int64)
         stopping, saving = self.processes.sum(wishes).tolist()
         if stopping or saving:
-            self._save()
+            self.save()
         if stopping:
-            message = f"Stopped and saved. Continue with: {self.resume_command()}"
+            message = f"Stopped and saved. Continue with: {self.folder.resume_command()}"
             raise Interrupted(message, stop.signal_number or signal.SIGTERM)
 
-    def resume_command(self) -> str:
-        return f"hcapsnet train --resume --out {shlex.quote(str(self.folder.path))}"
-
-    def _save(self) -> None:
+    def save(self) -> None:
         state = {
             "model": self.model.state_dict(),
             "optimizer": self.step.optimizer.state(),
@@ -196,7 +192,8 @@ class Trainer:
         try:
             self.processes.on_main(lambda: self.folder.write_checkpoint(self.config, state))
         except UsageError as error:
-            raise UsageError(f"{error}. {self._kept()} Continue with: {self.resume_command()}") from error
+            advice = f"{self._kept()} Continue with: {self.folder.resume_command()}"
+            raise UsageError(f"{error}. {advice}") from error
         self._saved_at = time.monotonic()
         self._save_seconds = self._saved_at - started
 

@@ -12,8 +12,9 @@ import torch
 from hcapsnet.data import Dataset, load_dataset
 from hcapsnet.devices import check_backend, choose_device, describe_device
 from hcapsnet.errors import UsageError
+from hcapsnet.formatting import counted
 from hcapsnet.runs.config import RunConfig
-from hcapsnet.runs.folder import CHECKPOINT, METRICS, TENSORBOARD, RunFolder
+from hcapsnet.runs.folder import CHECKPOINT, HISTORY, METRICS, TENSORBOARD, RunFolder
 from hcapsnet.training.config import (
     TrainConfig,
     check_new_run,
@@ -56,6 +57,7 @@ def _train(request: TrainConfig, processes: Processes, log: Log, cleanup: ExitSt
     checkpoint = processes.on_main(
         lambda: folder.read_checkpoint()[1] if stored and folder.has(CHECKPOINT) else None
     )
+    begun = checkpoint is not None
     if checkpoint is None:
         trainer.start()
     else:
@@ -75,6 +77,8 @@ def _train(request: TrainConfig, processes: Processes, log: Log, cleanup: ExitSt
             log.open_tensorboard(folder.path / TENSORBOARD, len(trainer.progress.history))
 
     processes.on_main(claim)
+    if begun and config != stored:
+        trainer.save()  # or the data's new place, or the added epochs, could be forgotten
     _announce(trainer, request.resume, log)
     trainer.run()
     metrics = {**trainer.evaluate(dataset.test), **_circumstances(trainer)}
@@ -88,6 +92,8 @@ def _choose_folder(request: TrainConfig) -> RunFolder:
         return RunFolder(request.out)
     if request.data is None:
         raise UsageError("name the data to train on, or continue a run with --resume --out RUN")
+    if request.resume and (run := RunFolder(request.data)).has(HISTORY):
+        raise UsageError(f"{run.path} is a run folder; continue it with: {run.resume_command()}")
     source = Path(os.path.abspath(request.data))
     name = source.stem if source.is_file() else source.name
     taken = None
@@ -101,11 +107,16 @@ def _choose_folder(request: TrainConfig) -> RunFolder:
 
 def _stored_config(request: TrainConfig, folder: RunFolder) -> RunConfig | None:
     """The configuration of the run to resume, or None if a new one is to start."""
-    if not folder.holds_a_run() or request.overwrite:
-        return None
-    if not request.resume:
-        raise UsageError(f"{folder.path} already holds a run; pass --resume, --overwrite or another --out")
-    return folder.read_config()
+    if request.resume and folder.holds_a_run():
+        return folder.read_config()
+    folder.check_writable()
+    if folder.holds_a_run():
+        folder.check_replaceable()
+        if not request.overwrite:
+            raise UsageError(
+                f"{folder.path} already holds a run; pass --resume, --overwrite or another --out"
+            )
+    return None
 
 
 def _configure(
@@ -120,6 +131,10 @@ def _configure(
         return configure_new_run(request, dataset, device), dataset
     config = configure_resumed_run(request, stored)
     check_backend(device, config.backend)
+    if request.data is None and config.data.is_gone():
+        raise UsageError(
+            f"the run's data is no longer at {config.data.source}; name its new place before --resume"
+        )
     dataset = load_dataset(request.data or config.data.source, config.data.options)
     check_same_data(config, dataset)
     return replace(config, data=replace(config.data, source=dataset.source)), dataset
@@ -150,13 +165,14 @@ def _announce(trainer: Trainer, resuming: bool, log: Log) -> None:
         ("Model", f"{config.model}, {parameters:,} parameters"),
         (
             "Recipe",
-            f"{config.recipe_name}: {recipe.epochs} epochs, batch {recipe.batch_size}, seed {config.seed}",
+            f"{config.recipe_name}: {counted(recipe.epochs, 'epoch')}, batch {recipe.batch_size}, "
+            f"seed {config.seed}",
         ),
         ("Device", ", ".join(manner)),
         ("Routing", trainer.model.routing_path() or "none in this model"),
         ("Run", where),
     ):
-        log.say(f"{label:<8} {text}")
+        log.say(f"{label:<8} {text}".rstrip())
 
 
 def _circumstances(trainer: Trainer) -> dict[str, Any]:
