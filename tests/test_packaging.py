@@ -37,7 +37,8 @@ def test_the_source_archive_holds_everything_that_a_build_reads(tmp_path):
 def test_the_library_imports_nothing_but_torch(tmp_path):
     script = (
         "import sys, torch; before = set(sys.modules); import hcapsnet_ext; "
-        "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {'torch'})"
+        "added = {name.split('.')[0] for name in set(sys.modules) - before}; "
+        "print(*added - sys.stdlib_module_names - {'torch'})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split() == [
         "hcapsnet_ext"

@@ -211,3 +211,11 @@ def test_backbones_take_grey_images_and_learn_more_slowly(name):
 def test_bad_architectures_are_named(changes, message):
     with pytest.raises(UsageError, match=message):
         build(tree(2), CIFAR, **changes)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_quick_decoder_starts_as_the_average_of_its_levels(channels):
+    decoder = build(tree(2, 3), (channels, 8, 8), "quick", **SMALL).decoder
+    capsules, masks = [torch.randn(2, 2, 16), torch.randn(2, 3, 16)], [torch.ones(2, 2), torch.ones(2, 3)]
+    drawn = [level(given.flatten(1)) for level, given in zip(decoder.levels, capsules, strict=True)]
+    torch.testing.assert_close(decoder(capsules, masks), 6 * (drawn[0] + drawn[1]) / 2 - 3)

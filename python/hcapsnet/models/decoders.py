@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from hcapsnet.models.base import Shape
 from hcapsnet.models.convolutions import keras_initialise
 
+_PIXEL_RANGE = 3.0  # standardised pixels lie within about this of zero
+
 
 class DenseDecoder(nn.Module):
     """Dense layers with ReLU, then one sigmoid unit for each pixel and channel."""
@@ -53,11 +55,18 @@ class ConvolutionalDecoder(nn.Module):
 class FusedDecoder(nn.Module):
     """One decoder for each level, their images merged pixel by pixel into one standardised image."""
 
-    def __init__(self, decoders: Sequence[nn.Module], channels: int) -> None:
+    def __init__(self, decoders: Sequence[nn.Module], channels: int, starts_as_average: bool) -> None:
         super().__init__()
         self.levels = nn.ModuleList(decoders)
-        self.fuse = nn.Sequential(nn.Linear(len(decoders) * channels, 4), nn.ReLU(), nn.Linear(4, channels))
+        merge, scale = nn.Linear(len(decoders) * channels, 4), nn.Linear(4, channels)
+        self.fuse = nn.Sequential(merge, nn.ReLU(), scale)
         keras_initialise(self.fuse)
+        if starts_as_average:
+            # From a random start all four ReLUs are dead in about one run of twenty, and stay so.
+            with torch.no_grad():
+                merge.weight[:channels] = torch.eye(channels).repeat(1, len(decoders)) / len(decoders)
+                scale.weight.copy_(2 * _PIXEL_RANGE * torch.eye(channels, 4))
+                scale.bias.fill_(-_PIXEL_RANGE)
 
     def forward(self, capsules: Sequence[Tensor], masks: Sequence[Tensor]) -> Tensor:
         images = [

@@ -79,12 +79,10 @@ class ParentTable(nn.Module):
 
     def __init__(self, hierarchy: Hierarchy, level: int) -> None:
         super().__init__()
-        parents: list[set[int]] = [set() for _ in range(hierarchy.sizes[level])]
-        for path in hierarchy.paths:
-            if path[level] >= 0:
-                parents[path[level]].add(path[level - 1])
+        with torch.device("cpu"):  # real values, also while a model is outlined on the meta device
+            parents = [row.nonzero()[:, 0].tolist() for row in hierarchy.parents(level)]
         most = max(map(len, parents))
-        table = torch.tensor([(sorted(row) * most)[:most] for row in parents])
+        table = torch.tensor([(row * most)[:most] for row in parents])
         self.register_buffer("indices", table, persistent=False)
 
 
@@ -151,7 +149,7 @@ class HCapsNet(Model):
             else ConvolutionalDecoder(classes * CLASS_DIM, scale_width(32, options.width), shape)
             for classes in self.hierarchy.sizes
         ]
-        return FusedDecoder(decoders, channels)
+        return FusedDecoder(decoders, channels, options.fusion_start == "average")
 
     def _encode(self, images: Tensor) -> Tensor:
         return self.encoder(self.to_unit_range(images) if self.architecture.backbone else images)

@@ -8,6 +8,9 @@ from hcapsnet.models.base import Preset, Shape
 from hcapsnet.recipe import Recipe
 from hcapsnet.settings import Settings
 
+# The decoder's gradients are around 1e-10, so under the paper's 1e-7 it hardly moves in a short run.
+_SMALL_ADAM_EPS = 1e-11
+
 
 @dataclass(frozen=True)
 class Architecture(Settings):
@@ -33,6 +36,7 @@ class Architecture(Settings):
 
     decoder: Literal["dense", "convolutional"] = "dense"
     decoder_units: tuple[int, ...] = (512, 1024)
+    fusion_start: Literal["random", "average"] = "random"
     reconstruction_weight: float = 0.0005
     reconstruction_error: Literal["mean", "sum"] = "mean"
 
@@ -73,6 +77,7 @@ def quick(image_shape: Shape, train_images: int) -> Preset:
         epochs=_epochs_for(120_000, train_images, at_most=30),
         batch_size=_batch_size_for(train_images, at_most=64),
         learning_rate=3e-3,
+        adam_eps=_SMALL_ADAM_EPS,
         schedule="linear",
         mixup=0.0,
         shift=0.0,
@@ -84,6 +89,7 @@ def quick(image_shape: Shape, train_images: int) -> Preset:
         batch_norm_momentum=0.1,
         init_std=0.02,
         decoder_units=(64, 128),
+        fusion_start="average",
         level_prior="fine",
     )
     return Preset(recipe, architecture)
@@ -96,6 +102,7 @@ def fast(image_shape: Shape, train_images: int) -> Preset:
         batch_size=_batch_size_for(train_images, at_most=256),
         optimizer="adamw",
         learning_rate=3e-3,
+        adam_eps=_SMALL_ADAM_EPS,
         weight_decay=0.05,
         schedule="linear",
         mixup=0.0,
@@ -109,6 +116,7 @@ def fast(image_shape: Shape, train_images: int) -> Preset:
         batch_norm_momentum=0.1,
         init_std=0.02,
         decoder_units=(128, 256),
+        fusion_start="average",
         level_prior="fine",
     )
     return Preset(recipe, architecture)
