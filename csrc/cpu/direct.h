@@ -112,7 +112,11 @@ class DirectSteps {
         scratch_(buffers.scratch(thread)),
         sample_(sample),
         plane_(buffers.plane_at(sample, 0)),
-        width_(buffers.in_dim / kLanes<T>) {
+        width_(buffers.in_dim / kLanes<T>),
+        length_(problem_.inputs) {
+    while (length_ > 0 && !problem_.reads_input(sample_, length_ - 1)) {
+      length_--;
+    }
     if (!problem_.is_backward() || problem_.sweeps_backward() || problem_.weight_left) {
       read_inputs();
     }
@@ -148,16 +152,18 @@ class DirectSteps {
     const Index padded = buffers_.in_dim, set_size = buffers_.inputs * padded;
     const bool masked = problem_.input_mask || problem_.output_mask;
     for (Index j = 0; j < sets; j++) {
-      const Index first = padded == dim && !masked ? problem_.inputs * padded : 0;
-      fill(inputs(j) + first, set_size - first);
+      const Index first = padded == dim ? length_ * padded : 0;
+      fill(inputs(j) + first, round_up(length_, kLanes<T>) * padded - first);
     }
     with_elements<T>(problem_.u, [&](const auto* elements) HCAPS_LAMBDA {
       const auto* source = elements + sample_ * problem_.inputs * sets * dim;
-      for (Index i = 0; i < problem_.inputs; i++) {
+      for (Index i = 0; i < length_; i++) {
         T* target = scratch_.inputs + i * padded;
         for (Index j = 0; j < sets; j++, source += dim, target += set_size) {
           if (!masked || problem_.reads_u(sample_, i, j)) {
             convert(target, source, dim);
+          } else {
+            fill(target, dim);
           }
         }
       }
@@ -190,13 +196,16 @@ class DirectSteps {
 
   void mix(T* result, const T* plane, Index j) const {
     ahead_.step();
-    combine_rows(result, inputs(j), problem_.inputs, width_, factors_of(plane, j));
+    combine_rows(result, inputs(j), length_, width_, factors_of(plane, j));
   }
 
   void agree(T* plane, const T* capsules) const {
     for (Index j = 0; j < problem_.outputs; j++) {
       project(scratch_.projected, capsules, j);
-      dot_rows(plane + j * buffers_.inputs, inputs(j), buffers_.inputs, width_, scratch_.projected);
+      T* row = plane + j * buffers_.inputs;
+      const Index count = round_up(length_, kLanes<T>);
+      dot_rows(row, inputs(j), count, width_, scratch_.projected);
+      fill(row + count, buffers_.inputs - count);
     }
   }
 
@@ -211,24 +220,24 @@ class DirectSteps {
 
   // grad_u[i] is the sum of plane[i, j] project(capsules[j]) over terms, and over outputs if they share u.
   void write_grad_u() const {
-    const Index sets = buffers_.input_sets(), shared = problem_.outputs / sets,
-                summands = history_.term_count() * shared;
-    const Index dim = problem_.in_dim;
-    const bool in_place = problem_.grad_u.dtype == kDtypeOf<T> && buffers_.in_dim == dim;
-    for (Index set = 0; set < sets; set++) {
+    const Index terms = history_.term_count(), summands = problem_.outputs * terms, padded = buffers_.in_dim;
+    for (Index n = 0; n < summands; n++) {
+      const Term<T> term = history_.term(n % terms);
+      project(scratch_.projected + n * padded, term.capsules, n / terms);
+      scratch_.factor_rows[n] = factors_of(term.plane ? term.plane + plane_ : nullptr, n / terms);
+    }
+    const Index sets = buffers_.input_sets(), each = summands / sets, dim = problem_.in_dim;
+    const bool in_place = problem_.grad_u.dtype == kDtypeOf<T> && padded == dim;
+    const bool masked = problem_.input_mask || problem_.output_mask;
+    for (Index i = 0, target = sample_ * problem_.inputs * sets * dim; i < problem_.inputs; i++) {
       for (Index n = 0; n < summands; n++) {
-        const Term<T> term = history_.term(n / shared);
-        project(scratch_.projected + n * buffers_.in_dim, term.capsules, set + n % shared);
-        const T* factors = factors_of(term.plane ? term.plane + plane_ : nullptr, set + n % shared);
-        for (Index i = 0; i < problem_.inputs; i++) {
-          scratch_.factors[i * summands + n] = factors[i];
-        }
+        scratch_.factors[n] = scratch_.factor_rows[n][i];
       }
-      for (Index i = 0; i < problem_.inputs; i++) {
-        const Index target = ((sample_ * problem_.inputs + i) * sets + set) * dim;
+      for (Index set = 0; set < sets; set++, target += dim) {
         T* row = in_place ? static_cast<T*>(problem_.grad_u.data) + target : scratch_.row;
-        combine_rows(row, scratch_.projected, problem_.reads_u(sample_, i, set) ? summands : 0, width_,
-                     scratch_.factors + i * summands);
+        const Index count = !masked || problem_.reads_u(sample_, i, set) ? each : 0;
+        combine_rows(row, scratch_.projected + set * each * padded, count, width_,
+                     scratch_.factors + set * each);
         if (!in_place) {
           write_row(problem_.grad_u, target, row, dim);
         }
@@ -280,6 +289,7 @@ class DirectSteps {
   const Index sample_, plane_;
   mutable Lookahead ahead_;
   const int width_;  // vectors in an input capsule
+  Index length_;     // of the inputs, without the padding at their end, which costs no work
 };
 
 }  // namespace hcaps::cpu::HCAPS_ISA

@@ -12,12 +12,13 @@ template <class T>
 struct DirectBuffers {
   // Each thread's own, for one sample.
   struct Scratch {
-    T* inputs;     // [j or 1][i][d]
-    T* prior;      // a plane
-    T* pending;    // [j][e]
-    T* row;        // [d]
-    T* projected;  // [term and j][d]
-    T* factors;    // [i][term and j]
+    T* inputs;              // [j or 1][i][d]
+    T* prior;               // a plane
+    T* pending;             // [j][e]
+    T* row;                 // [d]
+    T* projected;           // [j][term][d]
+    T* factors;             // [j][term], of one input
+    const T** factor_rows;  // [j][term]
   };
 
   const Problem& problem;
@@ -62,14 +63,15 @@ struct DirectBuffers {
 
  private:
   Scratch carve_scratch(Arena& arena) const {
-    const Index summands = problem.is_backward() ? history.term_count() * problem.outputs / input_sets() : 0;
+    const Index summands = problem.is_backward() ? history.term_count() * problem.outputs : 0;
     Scratch scratch;
     scratch.inputs = arena.take<T>(input_sets() * inputs * in_dim);
     scratch.prior = arena.take<T>(plane_at(1, 0));
     scratch.pending = arena.take<T>(capsule_at(1, 0));
     scratch.row = arena.take<T>(in_dim);
     scratch.projected = arena.take<T>(larger(summands, 1) * in_dim);
-    scratch.factors = arena.take<T>(inputs * summands);
+    scratch.factors = arena.take<T>(summands);
+    scratch.factor_rows = arena.take<const T*>(summands);
     return scratch;
   }
 

@@ -20,13 +20,11 @@ class FewSamples {
     given.form = Form::kVotes;
     given.in_dim = problem.out_dim;
     given.u = {self.votes_, kDtypeOf<T>};
-    given.weight = given.grad_u = given.grad_weight = {};
-    // The direct kernels read a sample's votes before they write its gradient.
-    if (problem.grad_u || problem.grad_weight) {
-      given.grad_u = given.u;
-    }
+    given.weight = given.grad_weight = {};
+    given.grad_u = {self.grad_votes_, kDtypeOf<T>};
+    given.state_bytes -= self.kept_bytes_;
 
-    if (!problem.is_backward() || problem.sweeps_backward()) {
+    if (!problem.is_backward() || (problem.sweeps_backward() && !self.kept_bytes_)) {
       self.each_input("votes", &FewSamples::write_votes);
     }
     DirectSteps<T>::run(given, threads, allocate);
@@ -48,8 +46,14 @@ class FewSamples {
         padded_rows_(round_up(rows_, kSide)),
         padded_dim_(round_up(problem.in_dim, kSide)),
         pieces_{problem.inputs, larger(1, problem.inputs / (8 * threads_))} {
+    // The state is sized for a whole tile of samples. Once the inputs fill a vector, the direct form needs
+    // less than a quarter of it, and the votes usually fit at its end.
+    const Index count = problem.batch * problem.inputs * rows_, bytes = count * sizeof(T);
+    kept_bytes_ = problem.inputs >= kLanes<T> && 4 * bytes <= 3 * Index(problem.state_bytes) ? bytes : 0;
     lay_out(problem, allocate, [&](Arena&, Arena& workspace) {
-      votes_ = workspace.take<T>(problem.batch * problem.inputs * rows_);
+      votes_ = kept_bytes_ ? static_cast<T*>(problem.state.data) + (problem.state_bytes - bytes) / sizeof(T)
+                           : workspace.take<T>(count);
+      grad_votes_ = problem.grad_u || problem.grad_weight ? workspace.take<T>(count) : nullptr;
       scratch_.carve(workspace, smaller(threads_, pieces_.count()),
                      [&](Arena& arena) { carve_scratch(arena); });
     });
@@ -118,7 +122,8 @@ class FewSamples {
     const Index dim = problem_.in_dim;
     const T* weights = problem_.grad_u ? matrix(i, scratch) : nullptr;
     for (Index b = 0; weights && b < problem_.batch; b++) {
-      combine_rows<T, V>(scratch.row, weights, rows_, padded_dim_ / kSide, votes_ + input_at(b, i) * rows_);
+      combine_rows<T, V>(scratch.row, weights, rows_, padded_dim_ / kSide,
+                         grad_votes_ + input_at(b, i) * rows_);
       write_row(problem_.grad_u, input_at(b, i) * dim, scratch.row, dim);
     }
     if (!problem_.grad_weight) {
@@ -128,7 +133,7 @@ class FewSamples {
     // A row's last vector may run into the next row, which is written after it.
     const bool in_place = fits_in_place(problem_.grad_weight);
     T* target = in_place ? static_cast<T*>(problem_.grad_weight.data) + i * rows_ * dim : scratch.unpadded;
-    const T* grad_votes = votes_ + i * rows_;
+    const T* grad_votes = grad_votes_ + i * rows_;
     const Index rows = rows_, pitch = padded_dim_, batch = problem_.batch,
                 sample_size = problem_.inputs * rows;
     for (Index row = 0; row < rows; row++) {
@@ -149,7 +154,8 @@ class FewSamples {
   const int threads_;
   const Index rows_, padded_rows_, padded_dim_;
   const Pieces pieces_;
-  T* votes_;  // [b][i][j][e]; after the backward sweeps, their gradient
+  T *votes_, *grad_votes_;  // [b][i][j][e]
+  Index kept_bytes_;        // of the state that hold the votes; if none, the backward pass forms them again
   ThreadMemory scratch_;
 };
 
