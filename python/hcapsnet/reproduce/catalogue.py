@@ -117,6 +117,7 @@ ROWS = {
     **_XI_LONG,
     "rescaled": _xi("no extra layer, rescaled", rescale=True),
     "fast": Row("H-CapsNet, recipe fast", recipe="fast"),
+    "fast-10": Row("H-CapsNet, recipe fast for 10 epochs", recipe="fast", settings={"epochs": 10}),
 }
 
 _ACCURACY = tuple(f"{level} accuracy" for level in LEVELS)
@@ -160,7 +161,7 @@ TABLES = {
     ),
     "recipes": Table(
         "H-CapsNet's paper and fast recipes",
-        ("h-capsnet", "fast"),
+        ("h-capsnet", "fast", "fast-10"),
         (*_BOTH_DECODINGS, *_TIMES),
         _MAIN_DATASETS,
         remark="Start-up is compiling and capturing the step. The total adds reading the data, checkpoints "

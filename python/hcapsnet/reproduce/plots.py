@@ -30,11 +30,16 @@ def illustrate(study: Study, name: str, dataset: str) -> list[str]:
         examples = _examples(study, dataset, next(iter(runs.values())))
         drawn["reconstructions"] = _rows_of_images(_reconstructions(examples, runs))
         paragraphs += describe_layers(examples, runs) if table.shows_layers else []
-    else:
-        drawn["loss-weights"] = plot_by_epoch(histories, "level_weights")
+    changing = {
+        row: history
+        for row, history in histories.items()
+        if any(record["level_weights"] != history[0]["level_weights"] for record in history)
+    }
+    if changing:
+        drawn["loss-weights"] = plot_by_epoch(changing, "level_weights")
     for kind, figure in drawn.items():
         content, file = io.BytesIO(), f"{name}-{dataset}-{kind}.png"
-        figure.savefig(content, format="png")
+        figure.savefig(content, format="png", bbox_inches="tight")
         write_atomically(study.out / file, content.getbuffer())
         paragraphs.append(f"![{kind}]({file})")
     return paragraphs

@@ -2,9 +2,11 @@
 
 import io
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock
 
 from hcapsnet.reproduce import figures
 from hcapsnet.reproduce.catalogue import ROWS, TABLES
@@ -54,18 +56,24 @@ def _datasets(study: Study, name: str) -> list[str]:
 
 def write_table(study: Study, name: str, illustrated: bool = False) -> Path:
     """Write NAME.md and NAME.csv from every finished run. Pictures take longer, and may read the data."""
-    table = TABLES[name]
-    lines = {d: [_line(study, d, row) for row in table.rows] for d in _datasets(study, name)}
-    flags = study.budget.describe()
-    budget = (
-        f"**Reduced or changed budget:** `{flags}`" if flags else "**Full budget:** the recipes unchanged."
-    )
+    table, flags = TABLES[name], study.budget.describe()
+    budget = f"**Reduced or changed budget:** `{flags}`" if flags else "**Full budget.**"
     paragraphs = [f"# {table.title}", budget, f"{_LEGEND} {table.remark}".strip()]
-    for dataset, found in lines.items():
-        paragraphs += [f"## {dataset}", _as_markdown(found, table.columns)]
-        paragraphs += map(as_text, dict.fromkeys(text for line in found for text in line.conditions))
-        paragraphs += illustrate(study, name, dataset) if illustrated else []
+    study.out.mkdir(parents=True, exist_ok=True)
+    with FileLock(study.out / ".tables.lock"):  # commands on several GPUs may share the folder
+        lines = {d: [_line(study, d, row) for row in table.rows] for d in _datasets(study, name)}
+        for dataset, found in lines.items():
+            paragraphs += [f"## {dataset}", _as_markdown(found, table.columns)]
+            paragraphs += map(as_text, dict.fromkeys(text for line in found for text in line.conditions))
+            paragraphs += illustrate(study, name, dataset) if illustrated else []
+        write_atomically(study.out / f"{name}.csv", _as_csv(lines, table.columns, flags).encode())
+        write_atomically(study.out / f"{name}.md", ("\n\n".join(paragraphs) + "\n").encode())
+    return study.out / f"{name}.md"
 
+
+def _as_csv(lines: Mapping[str, Sequence[Line]], columns: Sequence[str], flags: str) -> str:
+    # Without the dashes, which a spreadsheet would take for a formula.
+    budget = flags.replace("--set ", "").replace("--", "") or "full"
     records = [
         (
             dataset,
@@ -73,19 +81,16 @@ def write_table(study: Study, name: str, illustrated: bool = False) -> Path:
             column,
             *(None if value is None else round(value, 4) for value in line.summary(column)),
             sum(column in run for run in line.runs),
-            flags.replace("--set ", "").replace("--", "") or "full",
+            budget,
             " ".join([f"Seeds {_listed(line.seeds)}.", *line.conditions]) if line.runs else "not run",
         )
         for dataset, found in lines.items()
         for line in found
-        for column in table.columns
+        for column in columns
     ]
     content = io.StringIO()
     write_csv(content, _CSV_HEADER, records)
-    study.out.mkdir(parents=True, exist_ok=True)
-    write_atomically(study.out / f"{name}.csv", content.getvalue().encode())
-    write_atomically(study.out / f"{name}.md", ("\n\n".join(paragraphs) + "\n").encode())
-    return study.out / f"{name}.md"
+    return content.getvalue()
 
 
 def _line(study: Study, dataset: str, row: str) -> Line:
