@@ -226,3 +226,13 @@ def test_hd_cnn_stages():
     drift = (output.scores[0].mean(0) - torch.tensor([0.75, 0.25])).square().sum()
     expected = -sum(map(math.log, output.scores[1].diagonal().tolist())) / 4 + 10 * drift.item()
     assert model.loss(output, images, targets).item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("activation", ["squash", "exponential"])
+def test_a_stack_of_the_published_width_starts_with_usable_lengths(layers, activation):
+    settings = {"width": 1.0, "stacked_layers": layers, "activation": activation, "decoder_units": [1]}
+    model = build("capsnet", built_in("cifar10"), COLOUR, "xi", **settings)
+    with torch.no_grad():
+        lengths = model(torch.randn(2, *COLOUR) / 10).scores[-1]
+    assert 0.1 < lengths.mean() < 0.9
