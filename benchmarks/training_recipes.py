@@ -1,10 +1,7 @@
-"""Compare H-CapsNet's recipes over several seeds, and print a Markdown table.
+"""Compare H-CapsNet's recipes at small scale over several seeds, and print a Markdown table.
 
-    python benchmarks/training_recipes.py small
-    python benchmarks/training_recipes.py full --cifar10 DIR --cifar100 DIR
-
-`small` trains narrow networks briefly, and measures them on a hold-out of Fashion-MNIST's training set: it
-is for choosing. `full` needs a GPU, trains the recipes as they ship, and measures them on the test sets.
+Narrow networks train for one epoch, and are measured on a hold-out of Fashion-MNIST's training set: this is
+for choosing settings. `hcapsnet reproduce recipes` runs the recipes in full, on the test sets.
 """
 
 import argparse
@@ -27,42 +24,32 @@ from hcapsnet.training.processes import Processes
 class Row(NamedTuple):
     recipe: str
     settings: dict[str, Any]
-    data: str = "fashion-mnist"
 
 
 NARROW = {"width": 0.125}
-SUITES = {
-    "small": [
-        Row("paper", NARROW),
-        Row("quick", {}),
-        Row("quick", {"init_std": 0.1}),
-        Row("quick", {"init_std": None}),
-        Row("quick", {"level_prior": "coarse"}),
-        Row("quick", {"consistency_weight": 0.5}),
-        Row("fast", NARROW | {"batch_size": 64}),
-        Row("fast", NARROW | {"batch_size": 64, "consistency_weight": 0.5}),
-    ],
-    "full": [
-        Row("fast", {"epochs": 8}),
-        Row("fast", {}),
-        Row("fast", {}, "cifar10"),
-        Row("fast", {}, "cifar100"),
-        Row("paper", {}),
-        Row("paper", {}, "cifar10"),
-    ],
-}
-COLUMNS = ["Coarse", "Medium", "Fine", "Consistent", "Exact", "Exact, path", "Training, s", "Start-up, s"]
+ROWS = [
+    Row("paper", NARROW),
+    Row("quick", {}),
+    Row("quick", {"init_std": 0.1}),
+    Row("quick", {"init_std": None}),
+    Row("quick", {"level_prior": "coarse"}),
+    Row("quick", {"consistency_weight": 0.5}),
+    Row("fast", NARROW | {"batch_size": 64}),
+    Row("fast", NARROW | {"batch_size": 64, "consistency_weight": 0.5}),
+]
+COLUMNS = ["Coarse", "Medium", "Fine", "Consistent", "Exact match", "Exact match, best path"]
 
 
-def measure(row: Row, dataset: Dataset, seed: int, device: torch.device, small: bool) -> list[float]:
-    settings = row.settings | ({"epochs": 1} if small else {})
+def measure(row: Row, dataset: Dataset, seed: int, device: torch.device) -> list[float]:
+    settings = row.settings | {"epochs": 1}
     config = configure_new_run(TrainConfig(recipe=row.recipe, settings=settings, seed=seed), dataset, device)
     with tempfile.TemporaryDirectory() as folder:
         unwatched = replace(dataset, val=None)
         trainer = Trainer(config, unwatched, Processes(device), RunFolder(folder), Log(quiet=True))
         trainer.start()
         trainer.run()
-    metrics = trainer.evaluate(dataset.val or dataset.test)
+    assert dataset.val is not None
+    metrics = trainer.evaluate(dataset.val)
     argmax, path = (metrics["decodings"][name]["hierarchical"] for name in ("argmax", "path"))
     shares = [
         *metrics["accuracy"].values(),
@@ -70,8 +57,7 @@ def measure(row: Row, dataset: Dataset, seed: int, device: torch.device, small: 
         argmax["exact_match"],
         path["exact_match"],
     ]
-    seconds = sum(record["seconds"] for record in trainer.progress.history)
-    return [*(100 * share for share in shares), seconds, trainer.preparation_seconds]
+    return [100 * share for share in shares]
 
 
 def mean_and_deviation(values: tuple[float, ...]) -> str:
@@ -83,34 +69,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--seeds", type=int, default=3, metavar="N")
     parser.add_argument("--rows", type=int, nargs="+", metavar="N", help="only these rows, counted from 1")
     parser.add_argument("--device")
-    for name in ("fashion-mnist", "cifar10", "cifar100"):
-        parser.add_argument(f"--{name}", dest=name, metavar="DIR", help="its --data-dir")
+    parser.add_argument("--data-dir", metavar="DIR", help="Fashion-MNIST's files")
     arguments = parser.parse_args()
 
-    device, small = choose_device(arguments.device), arguments.suite == "small"
+    device = choose_device(arguments.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    rows = [
-        row for n, row in enumerate(SUITES[arguments.suite], 1) if not arguments.rows or n in arguments.rows
-    ]
-    options = DataOptions(val_fraction=0.1, train_limit=12_000) if small else DataOptions()
-    datasets = {
-        name: load_dataset(name, replace(options, data_dir=getattr(arguments, name)))
-        for name in sorted({row.data for row in rows})
-    }
-    print(f"{describe_device(device)}, torch {torch.__version__}, {arguments.seeds} seeds")
-    for dataset in datasets.values():
-        print(f"{dataset.name}: {dataset.note}")
-    print(f"\n| Data | Recipe | {' | '.join(COLUMNS)} |\n|{' --- |' * (len(COLUMNS) + 2)}")
-    for row in rows:
-        results = [measure(row, datasets[row.data], seed, device, small) for seed in range(arguments.seeds)]
+    options = DataOptions(data_dir=arguments.data_dir, val_fraction=0.1, train_limit=12_000)
+    dataset = load_dataset("fashion-mnist", options)
+    print(f"{describe_device(device)}, torch {torch.__version__}, {arguments.seeds} seeds. {dataset.note}")
+    print(f"\n| Recipe | {' | '.join(COLUMNS)} |\n|{' --- |' * (len(COLUMNS) + 1)}")
+    for number, row in enumerate(ROWS, 1):
+        if arguments.rows and number not in arguments.rows:
+            continue
+        results = [measure(row, dataset, seed, device) for seed in range(arguments.seeds)]
         name = " ".join([row.recipe, *(f"{key}={value}" for key, value in row.settings.items())])
         cells = map(mean_and_deviation, zip(*results, strict=True))
-        print(f"| {row.data} | {name} | {' | '.join(cells)} |", flush=True)
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

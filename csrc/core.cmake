@@ -18,6 +18,7 @@ find_package(OpenMP COMPONENTS CXX)
 function(add_core_module)
   pybind11_add_module(_core NO_EXTRAS
     ${CSRC}/binding.cpp ${CSRC}/cpu/dispatch.cpp ${CSRC}/cpu/pages.cpp ${CSRC}/cpu/tasks.cpp)
+  set_source_files_properties(${CSRC}/binding.cpp PROPERTIES COMPILE_OPTIONS -O1)  # all glue, slow to optimise
   if(OpenMP_CXX_FOUND)
     target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
   else()

@@ -7,7 +7,7 @@ namespace hcaps::cpu::HCAPS_ISA {
 
 // result[n] = rows[n] . probe, for a `count` that is a multiple of the lanes.
 template <class T, class V = Vector<T>>
-HCAPS_INLINE void dot_rows(T* result, const T* rows, Index count, int width, const T* probe) {
+void dot_rows(T* result, const T* rows, Index count, int width, const T* probe) {
   constexpr int kSide = sizeof(V) / sizeof(T);
   const Index pitch = width * kSide;
   for (Index first = 0; first < count; first += kSide) {
@@ -24,7 +24,7 @@ HCAPS_INLINE void dot_rows(T* result, const T* rows, Index count, int width, con
 
 // result = sum over n of factors[n] rows[n]
 template <class T, class V = Vector<T>>
-HCAPS_INLINE void combine_rows(T* result, const T* rows, Index count, int width, const T* factors) {
+void combine_rows(T* result, const T* rows, Index count, int width, const T* factors) {
   constexpr int kSide = sizeof(V) / sizeof(T);
   constexpr Index kChain = 128;  // short chains, added together, keep long sums accurate
   in_blocks<8>(width, [&](auto size, int first) HCAPS_LAMBDA {

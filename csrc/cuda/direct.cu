@@ -69,14 +69,17 @@ class DirectSteps {
   }
 
   HCAPS_DEVICE void write_coupling() const {
+    HCAPS_UNROLL_BY(1)
     for (int pair = threadIdx.x; pair < inputs_ * outputs_; pair += blockDim.x) {
       store(problem_.coupling, plane_ + pair, history_.couplings(problem_.last())[plane_ + pair]);
     }
   }
 
   HCAPS_DEVICE void write_grad_logits() const {
+    HCAPS_UNROLL_BY(1)
     for (int pair = threadIdx.x; pair < inputs_ * outputs_; pair += blockDim.x) {
       T sum = 0;
+      HCAPS_UNROLL_BY(1)
       for (int r = 0; r < problem_.iterations; r++) {
         sum += history_.grad_logits(r)[plane_ + pair];
       }
@@ -96,6 +99,7 @@ class DirectSteps {
       const Index row = (sample_ * history_.term_count() + index) * outputs_;
       mix(static_cast<T*>(problem_.weight_right.data) + row * dim_, dim_, term.plane);
       const int out_dim = problem_.out_dim;
+      HCAPS_UNROLL_BY(1)
       for (int n = threadIdx.x; n < outputs_ * out_dim; n += blockDim.x) {
         store(problem_.weight_left, row * out_dim + n,
               term.capsules[capsules_ + n / out_dim * pitch_ + n % out_dim]);
@@ -144,6 +148,7 @@ class DirectSteps {
       for (int start = team.rank; start < length; start += kChain * team.size) {
         const int end = smaller(length, start + kChain * team.size);
         T sum = 0;
+        HCAPS_UNROLL_BY(4)
         for (int n = start; n < end; n += team.size) {
           const T value = elements[first + n * stride];
           sum += factor(n) * (wanted(n) ? value : 0);
@@ -255,6 +260,7 @@ class DirectSteps {
         for (int index = 0; index < terms; index++) {
           const T *plane = history_.term(index).plane,
                   *projected = projected_ + Index{index} * outputs_ * dim_ + d;
+          HCAPS_UNROLL_BY(4)
           for (int j = set; j < set + shared; j++) {
             sum += (plane ? plane[plane_ + i * outputs_ + j] : uniform) * projected[j * dim_];
           }

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Shape, Target
+from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Shape, Target, for_each_level
 from hcapsnet.models.cnn_parts import (
     VGG_BLOCKS,
     CnnArchitecture,
-    for_each_level,
     phase_at,
     weighted_cross_entropy,
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from hcapsnet.recipe import Recipe
 from hcapsnet.settings import Settings
 from hcapsnet_ext import RoutingCapsules, routing_path
 
+T = TypeVar("T")
 Shape = tuple[int, int, int]  # channels, height, width
 
 
@@ -24,6 +25,12 @@ class Preset(NamedTuple):
 
 # Makes a preset from the image shape and the number of training images.
 PresetFactory = Callable[[Shape, int], Preset]
+
+
+def for_each_level(choices: Sequence[T], levels: int) -> list[T]:
+    """Spread `choices`, such as a paper's three, over any depth. The finest level gets the last."""
+    positions = [level / (levels - 1) if levels > 1 else 1 for level in range(levels)]
+    return [choices[int(position * (len(choices) - 1) + 0.5)] for position in positions]
 
 
 class Target(NamedTuple):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,6 @@ from torch import Tensor, nn
 from hcapsnet.models.base import Shape, Target
 from hcapsnet.models.convolutions import StackBuilder, halvings, keras_initialise, scale_width
 from hcapsnet.settings import Settings
-
-T = TypeVar("T")
 
 VGG_BLOCKS = ("C64 C64 P", "C128 C128 P", "C256 C256 P", "C512 C512 P")
 
@@ -47,12 +44,6 @@ class CnnArchitecture(Settings):
         head.append(nn.Linear(units, classes))
         keras_initialise(head)
         return head
-
-
-def for_each_level(choices: Sequence[T], levels: int) -> list[T]:
-    """Spread the published three levels' `choices` over any depth. The finest level gets the last."""
-    positions = [level / (levels - 1) if levels > 1 else 1 for level in range(levels)]
-    return [choices[int(position * (len(choices) - 1) + 0.5)] for position in positions]
 
 
 def phase_at(epoch: int, epochs: int, starts: Sequence[float]) -> int:

@@ -12,7 +12,7 @@ from hcapsnet import losses
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.models import hcapsnet_presets
 from hcapsnet.models.backbone import Backbone
-from hcapsnet.models.base import Model, Output, PresetFactory, Shape, Target
+from hcapsnet.models.base import Model, Output, PresetFactory, Shape, Target, for_each_level
 from hcapsnet.models.convolutions import StackBuilder, halvings, keras_initialise, scale_width
 from hcapsnet.models.decoders import ConvolutionalDecoder, DenseDecoder, FusedDecoder
 from hcapsnet.models.hcapsnet_presets import Architecture
@@ -113,8 +113,10 @@ class HCapsNet(Model):
         options, sizes = self.architecture, hierarchy.sizes
         self.encoder, shape = self._build_encoder()
         self.branches = nn.ModuleList(
-            Branch(options.branch_layout(level, len(sizes)), shape, classes, options, backend)
-            for level, classes in enumerate(sizes)
+            Branch(layout, shape, classes, options, backend)
+            for layout, classes in zip(
+                for_each_level(options.branches or [""], len(sizes)), sizes, strict=True
+            )
         )
         self.decoder = self._build_decoder() if options.reconstruction_weight else None
         self.margin_loss = MarginLoss(reduction="none")

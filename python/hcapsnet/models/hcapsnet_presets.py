@@ -53,13 +53,6 @@ class Architecture(Settings):
         self.require("width", self.width > 0, "above 0")
         self.require("decoder_units", all(units > 0 for units in self.decoder_units), "positive numbers")
 
-    def branch_layout(self, level: int, levels: int) -> str:
-        """Spread `branches` over any number of levels; the finest level always gets the last."""
-        if not self.branches:
-            return ""
-        position = level / (levels - 1) if levels > 1 else 1
-        return self.branches[int(position * (len(self.branches) - 1) + 0.5)]
-
 
 def paper(image_shape: Shape, train_images: int) -> Preset:
     if image_shape[1:] != (28, 28):
