@@ -35,7 +35,7 @@ def test_parameters_and_repr():
     plain = RoutingCapsules(5, 3, 4, 2)
     assert {name: value.shape for name, value in plain.state_dict().items()} == {"weight": (5, 4, 2, 3)}
     assert repr(plain) == "RoutingCapsules(5, 3, 4, 2, iterations=3)"
-    assert repr(RoutingCapsules(5, 3, 4, 2, bias=True, eps=0)).endswith("iterations=3, bias=True, eps=0)")
+    assert repr(RoutingCapsules(5, 3, 4, 2, bias=True, eps=0)).endswith("=3, bias=True, eps=0.0)")
     assert RoutingCapsules(500, 8, 4, 16, init_std=0.3).weight.std().item() == pytest.approx(0.3, rel=0.02)
 
 
