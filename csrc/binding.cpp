@@ -64,7 +64,13 @@ void describe_problems(py::module_& module) {
       .FIELD(input_mask)
       .FIELD(output_mask);
   problem.FIELD(logits_sample_stride).FIELD(logits_input_stride).FIELD(logits_output_stride);
-  problem.FIELD(state).FIELD(state_bytes).FIELD(v).FIELD(coupling).FIELD(grad_v).FIELD(grad_coupling);
+  problem.FIELD(state)
+      .FIELD(state_bytes)
+      .FIELD(keeps_every_iteration)
+      .FIELD(v)
+      .FIELD(coupling)
+      .FIELD(grad_v)
+      .FIELD(grad_coupling);
   problem.FIELD(grad_u).FIELD(grad_weight).FIELD(grad_bias).FIELD(grad_logits);
   problem.FIELD(weight_left).FIELD(weight_right);
 #undef FIELD

@@ -19,7 +19,7 @@ class History {
   // `needs_plane` is false where couplings can stay on chip, unless the problem wants them kept.
   HCAPS_INLINE void carve(const Problem& problem, Index plane_size, Index capsules_size, bool needs_plane,
                           Arena& kept, Arena& scratch) {
-    const bool every = problem.keeps_every_iteration();
+    const bool every = problem.keeps_every_iteration;
     const int rounds = problem.iterations;
     plane_step_ = every ? plane_size : 0;
     capsules_step_ = every ? capsules_size : 0;

@@ -41,6 +41,7 @@ struct Problem {
   // What the forward pass leaves for the backward pass; none for inference.
   Tensor state;
   std::size_t state_bytes = 0;
+  bool keeps_every_iteration = false;  // else the state has the last one alone
 
   Tensor v;         // [B, J, E]
   Tensor coupling;  // [B, I, J]
@@ -63,7 +64,6 @@ struct Problem {
   HCAPS_INLINE Index softmax_length() const { return over_inputs ? inputs : outputs; }
 
   // With detached votes, only the bias and the initial logits have gradients from earlier iterations.
-  HCAPS_INLINE bool keeps_every_iteration() const { return state && (!detach || bias || logits); }
   HCAPS_INLINE bool sweeps_backward() const { return !detach || grad_bias || grad_logits; }
 
   // A uniform coupling is one number, and has no plane.
@@ -75,7 +75,7 @@ struct Problem {
     return T(1) / T(softmax_length() + leaky);
   }
   HCAPS_INLINE bool keeps_plane(int iteration) const {
-    return keeps_every_iteration() || (iteration == last() && (state || coupling));
+    return keeps_every_iteration || (iteration == last() && (state || coupling));
   }
 
   HCAPS_INLINE Activation activation_at(int iteration) const {

@@ -17,6 +17,8 @@ from hcapsnet_ext.precision import HALF_DTYPES
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 0}
 _ACTIVATIONS = {"squash": 0, "exponential": 1, None: 2}
 _DENSE, _OUTPUT_MATRICES, _ONE_MATRIX, _VOTES = range(4)
+# Which of u, weight, bias and logits have their gradient wanted.
+ALL_GRADIENTS, VOTE_GRADIENTS = (True, True, True, True), (True, True, False, False)
 
 
 class Routing(NamedTuple):
@@ -57,13 +59,21 @@ class Routing(NamedTuple):
     def arithmetic(self) -> torch.dtype:
         return torch.float64 if self.dtype == torch.float64 else torch.float32
 
-    def state_size(self) -> int:
+    def needs_every_iteration(self, wanted: Sequence[bool]) -> bool:
+        """For the wanted gradients. With detach, only a bias's and logits' come from earlier iterations."""
+        return (
+            not self.detach
+            or (wanted[2] and self.bias is not None)
+            or (wanted[3] and self.logits is not None)
+        )
+
+    def state_size(self, wanted: Sequence[bool] = ALL_GRADIENTS) -> int:
         """Room for what any backend keeps for the backward pass (History in csrc/common).
 
         Written here, not asked of the kernels, because torch.compile needs it for symbolic sizes.
         """
         batch, inputs, outputs, in_dim, out_dim = self.sizes()
-        every_iteration = not self.detach or self.bias is not None or self.logits is not None
+        every_iteration = self.needs_every_iteration(wanted)
         has_prior = self.logits is not None or self.input_mask is not None or self.output_mask is not None
         planes = max(1, self.iterations - (not has_prior)) if every_iteration else 1
         if self.mask_after_softmax and self.input_mask is not None:
@@ -79,14 +89,16 @@ def _round_up(value: int, step: int) -> int:
     return (value + step - 1) // step * step
 
 
-def empty_results(call: Routing, keep_state: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def empty_results(
+    call: Routing, keep_state: bool, wanted: Sequence[bool] = ALL_GRADIENTS
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Unwritten v, coupling and state."""
     batch, inputs, outputs, _, out_dim = call.sizes()
     new = call.u.new_empty
     return (
         new((batch, outputs, out_dim), dtype=call.dtype),
         new((batch, inputs, outputs), dtype=call.dtype) if call.return_coupling else None,
-        new((call.state_size(),), dtype=call.arithmetic()) if keep_state else None,
+        new((call.state_size(wanted),), dtype=call.arithmetic()) if keep_state else None,
     )
 
 
@@ -102,8 +114,10 @@ def _empty_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
-def route(call: Routing, keep_state: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    v, coupling, state = results = empty_results(call, keep_state)
+def route(
+    call: Routing, keep_state: bool, wanted: Sequence[bool] = ALL_GRADIENTS
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    v, coupling, state = results = empty_results(call, keep_state, wanted)
     if v.numel():
         _launch_routing(call, state, {"v": v, "coupling": coupling})
     return results
@@ -116,8 +130,8 @@ def route_backward(
     batch, _, outputs, in_dim, out_dim = call.sizes()
     if batch == 0:
         return [None if gradient is None else gradient.zero_() for gradient in gradients]
-    if not state.numel():  # the forward pass was exported or mapped
-        state = route(call, keep_state=True)[2]
+    if state.numel() < call.state_size(wanted):  # the forward pass was exported or mapped
+        state = route(call, keep_state=True, wanted=wanted)[2]
     elif state.data_ptr() % 64:  # moved by a saved-tensor hook
         state = state.clone()
 
@@ -187,6 +201,8 @@ def _launch_routing(call: Routing, state: Tensor | None, tensors: dict[str, Tens
         problem.logits_sample_stride, problem.logits_input_stride, problem.logits_output_stride = strides
     if state is not None:
         problem.state_bytes = state.nbytes
+        is_whole = not call.detach or state.numel() == call.state_size()
+        problem.keeps_every_iteration = is_whole and call.needs_every_iteration(ALL_GRADIENTS)
     tensors.update(u=u, weight=call.weight, bias=call.bias, state=state)
     tensors.update(input_mask=call.input_mask, output_mask=call.output_mask)
 

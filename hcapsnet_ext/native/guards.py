@@ -6,7 +6,7 @@ They ask only what the kernels need to stay inside their tensors.
 import torch
 from torch import Tensor
 
-from hcapsnet_ext.native.calls import Routing
+from hcapsnet_ext.native.calls import VOTE_GRADIENTS, Routing
 from hcapsnet_ext.paths import size_obstacle
 from hcapsnet_ext.precision import HALF_DTYPES
 from hcapsnet_ext.validation import ACTIVATIONS, check_choice
@@ -59,7 +59,7 @@ def check_backward(call: Routing, state: Tensor, grad_v: Tensor, grad_coupling: 
     _check_scalars(call)
     if grad_coupling is not None and not call.return_coupling:
         raise ValueError("grad_coupling needs return_coupling")
-    if state.numel() not in (0, call.state_size()):
+    if state.numel() not in (0, call.state_size(), call.state_size(VOTE_GRADIENTS)):
         raise ValueError("state must be empty, or come from a forward pass with the same arguments")
 
 

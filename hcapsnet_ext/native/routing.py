@@ -51,7 +51,7 @@ class HcapsnetEagerRoute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
         call = arguments[-1]
-        v, coupling, state = calls.route(call, keep_state=True)
+        v, coupling, state = calls.route(call, keep_state=True, wanted=ctx.needs_input_grad)
         _save(ctx, call, state)
         return v, coupling
 
