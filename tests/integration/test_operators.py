@@ -44,8 +44,8 @@ def zeroed_state(monkeypatch):
     """opcheck compares every output between two runs, and nothing writes the padding in a state."""
     allocate = calls.empty_results
 
-    def allocate_zeroed(call, keep_state):
-        v, coupling, state = allocate(call, keep_state)
+    def allocate_zeroed(*arguments):
+        v, coupling, state = allocate(*arguments)
         return v, coupling, None if state is None else state.zero_()
 
     monkeypatch.setattr(calls, "empty_results", allocate_zeroed)
