@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 
+from hcapsnet.formatting import LEVEL_METRICS
 from hcapsnet.reproduce.catalogue import LEVELS
 from hcapsnet.reproduce.study import TOTAL_SECONDS
 from hcapsnet.runs.folder import RunFolder
@@ -10,7 +11,6 @@ from hcapsnet.tables import read_table
 
 Figures = dict[str, float]
 
-_OF_A_LEVEL = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1"}
 _OF_THE_HIERARCHY = {
     "precision": "hierarchical precision",
     "recall": "hierarchical recall",
@@ -27,7 +27,7 @@ def of_run(folder: RunFolder) -> Figures:
     for decoding, prefix in (("argmax", ""), ("path", "path ")):
         found = metrics["decodings"][decoding]
         for level, values in zip(reversed(LEVELS), reversed(found["levels"].values()), strict=False):
-            shares |= {f"{prefix}{level} {name}": values[key] for key, name in _OF_A_LEVEL.items()}
+            shares |= {f"{prefix}{level} {name}": values[key] for key, name in LEVEL_METRICS.items()}
         shares |= {prefix + name: found["hierarchical"][key] for key, name in _OF_THE_HIERARCHY.items()}
     figures = {name: 100 * share for name, share in shares.items() if share is not None}
     figures["training seconds"] = metrics["train_seconds"]
