@@ -45,17 +45,24 @@ def has_batch_norm(backbone: str) -> bool:
 
 
 class Backbone(nn.Module):
-    """The last feature map of "torchvision/NAME" or "timm/NAME", for images from 0 to 1."""
+    """The last feature map of "torchvision/NAME" or "timm/NAME", for images from 0 to 1.
+
+    With two `stages`, the one before the last is pooled to its size, and adds its channels.
+    """
 
     mean: Tensor
     std: Tensor
     updates_statistics = False
+    stages = 1
 
-    def __init__(self, name: str, image_shape: ImageShape, updates_statistics: bool = False) -> None:
+    def __init__(
+        self, name: str, image_shape: ImageShape, updates_statistics: bool = False, stages: int = 1
+    ) -> None:
         super().__init__()
         self.name = name
         self.image_size = image_shape[1:]
-        self.network = _create(name, self.image_size, pretrained=False)
+        self.stages = stages
+        self.network = _create(name, self.image_size, pretrained=False, stages=stages)
         self.updates_statistics = updates_statistics
         expected = describe(name)
         self.register_buffer("mean", torch.tensor(expected.mean).view(3, 1, 1))
@@ -75,17 +82,19 @@ class Backbone(nn.Module):
     def load_pretrained(self) -> None:
         self._check_patches()
         try:
-            pretrained = _create(self.name, self.image_size, pretrained=True)
+            pretrained = _create(self.name, self.image_size, pretrained=True, stages=self.stages)
         except (OSError, RuntimeError) as error:
             raise UsageError(f"could not fetch the weights of {self.name}: {error}") from error
         self.network.load_state_dict(pretrained.state_dict())
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.network((images - self.mean) / self.std)  # grey broadcasts to three channels
-        if isinstance(features, list):
-            features = features[-1]
+        found = self.network((images - self.mean) / self.std)  # grey broadcasts to three channels
+        maps = found if isinstance(found, list) else [found]
         if getattr(self.network, "output_fmt", None) == "NHWC":
-            features = features.permute(0, 3, 1, 2)
+            maps = [stage.permute(0, 3, 1, 2) for stage in maps]
+        features = maps[-1]
+        if self.stages > 1:
+            features = torch.cat([features, _pool_to(maps[-2], features.shape[2:])], dim=1)
         window = [-(-side // _MAX_FEATURE_SIDE) for side in features.shape[2:]]
         return functional.avg_pool2d(features, window) if max(window) > 1 else features
 
@@ -101,10 +110,19 @@ class Backbone(nn.Module):
                 return
 
 
-def _create(backbone: str, image_size: tuple[int, int], pretrained: bool) -> nn.Module:
+def _pool_to(features: Tensor, size: torch.Size) -> Tensor:
+    """By equal windows, since adaptive pooling's gradient is not repeatable on a GPU."""
+    sides = list(zip(features.shape[2:], size, strict=True))
+    window = [side - (wanted - 1) * (side // wanted) for side, wanted in sides]
+    return functional.avg_pool2d(features, window, [side // wanted for side, wanted in sides])
+
+
+def _create(backbone: str, image_size: tuple[int, int], pretrained: bool, stages: int = 1) -> nn.Module:
     library, name = _look_up(backbone)
     if library == "timm":
-        return _timm_features(name, image_size, pretrained)
+        return _timm_features(name, image_size, pretrained, stages)
+    if stages > 1:
+        raise UsageError(f"backbone_stages=2 needs a timm backbone, not {backbone}")
     return _torchvision_features(name, pretrained)
 
 
@@ -132,10 +150,11 @@ def _look_up(backbone: str) -> tuple[str, str]:
     return library, name
 
 
-def _timm_features(name: str, image_size: tuple[int, int], pretrained: bool) -> nn.Module:
+def _timm_features(name: str, image_size: tuple[int, int], pretrained: bool, stages: int) -> nn.Module:
     import timm
 
-    options: dict[str, Any] = {"pretrained": pretrained, "features_only": True, "out_indices": (-1,)}
+    last = tuple(range(-stages, 0))
+    options: dict[str, Any] = {"pretrained": pretrained, "features_only": True, "out_indices": last}
     try:
         try:
             return timm.create_model(name, img_size=image_size, **options)

@@ -182,9 +182,8 @@ class HCapsNet(Model):
         options = self.architecture
         if options.backbone:
             learns = options.backbone_rate > 0
-            backbone = Backbone(
-                options.backbone, self.image_shape, learns and options.backbone_statistics == "updated"
-            )
+            updates = learns and options.backbone_statistics == "updated"
+            backbone = Backbone(options.backbone, self.image_shape, updates, options.backbone_stages)
             return backbone.requires_grad_(learns), backbone.output_shape
         # Strided convolutions shrink large images first, so the capsule count stops growing with them.
         stem = "C32s2 " * halvings(self.image_shape, options.max_side)

@@ -26,6 +26,7 @@ class Architecture(Settings):
     backbone: str | None = None
     backbone_rate: float = 0.01
     backbone_statistics: Literal["kept", "updated"] = field(default="kept", kw_only=True)
+    backbone_stages: Literal[1, 2] = field(default=1, kw_only=True)
     width: float = 1.0
     max_side: int = 64
     pad_encoder: bool = True
@@ -146,6 +147,7 @@ def fine_tune(image_shape: ImageShape, train_images: int) -> Preset:
         recipe,
         epochs=_epochs_for(32_000, train_images, at_most=30),
         batch_size=_batch_size_for(train_images, at_most=32),
+        keep_tolerance=1.0,
         optimizer="adamw",
         weight_decay=0.05,
         warmup=0.15,

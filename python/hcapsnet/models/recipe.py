@@ -15,6 +15,7 @@ class Recipe(Settings):
     steps_per_epoch: int | None = None  # at most; None: every whole batch
     balance: bool = field(default=False, kw_only=True)
     keep_best: bool = field(default=False, kw_only=True)
+    keep_tolerance: float = field(default=0.0, kw_only=True)  # in standard errors
 
     optimizer: Literal["adam", "adamw", "sgd", "nesterov", "muon"] = "adam"
     learning_rate: float = 1e-3
@@ -45,6 +46,7 @@ class Recipe(Settings):
         self.require_at_least(1, "epochs", "steps_per_epoch")
         self.require_at_least(2, "batch_size")
         self.require_at_least(0, "weight_decay", "muon_rate", "adam_eps", "decay_after", "mixup")
+        self.require_at_least(0, "keep_tolerance")
         self.require_fraction("decay", "warmup", "shift", "erase")
         self.require("learning_rate", self.learning_rate > 0, "above 0")
         self.require("crop", 0 < self.crop <= 1, "above 0 and at most 1")

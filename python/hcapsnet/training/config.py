@@ -76,8 +76,8 @@ def with_defaults(request: TrainConfig, device: torch.device) -> TrainConfig:
     name = request.recipe or (_FINE_TUNE if backbone else model.default_recipe(device))
     if name == _FINE_TUNE and not backbone:
         raise UsageError(f"the recipe {_FINE_TUNE} needs a --backbone, such as timm/resnet18.a1_in1k")
-    if name == _FINE_TUNE and backbone and not has_batch_norm(backbone):
-        request = replace(request, settings={"backbone_rate": _RATE_WITHOUT_BATCH_NORM, **request.settings})
+    if name == _FINE_TUNE and backbone:
+        request = replace(request, settings={**_settings_for(backbone), **request.settings})
     options = request.data_options
     if request.data not in BUILT_IN:
         if name == _FINE_TUNE and backbone and options.image_size is None:
@@ -86,6 +86,13 @@ def with_defaults(request: TrainConfig, device: torch.device) -> TrainConfig:
         if recipe.keep_best and options.val_fraction is None:
             options = replace(options, val_fraction=_VAL_FRACTION)
     return replace(request, recipe=name, data_options=options)
+
+
+def _settings_for(backbone: str) -> dict[str, Any]:
+    """What `fine-tune` sets by the kind of backbone."""
+    if not has_batch_norm(backbone):
+        return {"backbone_rate": _RATE_WITHOUT_BATCH_NORM}
+    return {"backbone_stages": 2} if backbone.startswith("timm/") else {}
 
 
 def choose_preset(request: TrainConfig, recipe_name: str, image_shape: ImageShape, images: int) -> Preset:

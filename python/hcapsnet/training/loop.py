@@ -1,6 +1,7 @@
 """The loop over epochs and steps. It touches no file and prints nothing: its caller follows its events."""
 
 import copy
+import math
 import time
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -158,15 +159,18 @@ class Trainer:
         return record
 
     def _validate(self, val: Split, epoch: int) -> dict[str, float | None]:
-        """Each level's accuracy. Keeps this epoch, unless the recipe keeps the best and that is another."""
+        """Each level's accuracy. Keeps this epoch, unless the recipe keeps the best and it falls short."""
         hierarchy, scores = self.config.hierarchy, self.scores(val)
         metrics = summarise(hierarchy, scores, val.labels)
         merit = metrics["decodings"]["path"]["hierarchical"]["exact_match"]
         if self.recipe.balance and metrics["leaves"]["images"]:
             merit = metrics["leaves"]["mean_recall"]
-        if not self.recipe.keep_best or merit >= self.kept.get("merit", 0):
+        best = max(merit, self.kept.get("merit", 0)) if self.recipe.keep_best else merit
+        # On few images some early epoch often leads by chance, and is worse on new ones.
+        standard_error = math.sqrt(best * (1 - best) / len(val))
+        if merit >= best - self.recipe.keep_tolerance * standard_error:
             temperature = fit_temperature(hierarchy, scores, val.labels)
-            self.kept = {"epoch": epoch, "merit": merit, "temperature": temperature}
+            self.kept = {"epoch": epoch, "merit": best, "temperature": temperature}
             if self.recipe.keep_best:
                 self.kept["model"] = copy.deepcopy(self.model.state_dict())
         return metrics["accuracy"]

@@ -4,6 +4,7 @@ from training_support import TINY_FLAGS
 
 import hcapsnet
 from hcapsnet.cli import main
+from hcapsnet.data import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.models import backbone
 from hcapsnet.models.backbone import Backbone, describe
@@ -59,6 +60,42 @@ def test_networks_with_side_heads_give_torchvisions_features(name, last, monkeyp
         encoder.network.register_forward_pre_hook(lambda module, given: inputs.append(given[0]))
         torch.testing.assert_close(encoder(images), seen[0])
     torch.testing.assert_close(inputs[0], 2 * images - 1)
+
+
+@pytest.mark.parametrize(("size", "window", "stride"), [((64, 96), 2, 2), ((48, 48), 2, 1)])
+def test_a_second_stage_is_pooled_and_follows_the_last(size, window, stride):
+    one, two = (Backbone("timm/test_resnet", (3, *size), stages=stages) for stages in (1, 2))
+    two.load_state_dict(one.state_dict())
+    images, third = torch.rand(2, 3, *size), []
+    one.network.layer3.register_forward_hook(lambda module, given, features: third.append(features))
+    last = one(images)
+    pooled = third[0].unfold(2, window, stride).unfold(3, window, stride).mean((4, 5))
+    torch.testing.assert_close(two(images), torch.cat([last, pooled], dim=1))
+    assert two.output_shape == two(images).shape[1:]
+
+
+def test_a_second_stage_of_torchvisions_is_refused():
+    with pytest.raises(UsageError, match="needs a timm backbone"):
+        Backbone(NAME, (3, 64, 64), stages=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "stages"),
+    [
+        ("timm/test_resnet", {}, 2),
+        ("timm/test_resnet", {"backbone_stages": 1}, 1),
+        ("timm/test_vit", {}, 1),
+        (NAME, {}, 1),
+    ],
+)
+def test_a_run_keeps_the_stages_that_suit_its_backbone(name, given, stages, corners, tmp_path, monkeypatch):
+    create = backbone._create
+    monkeypatch.setattr(
+        backbone, "_create", lambda name, size, pretrained, **more: create(name, size, False, **more)
+    )
+    settings = {"backbone": name, "epochs": 1, "steps_per_epoch": 1, **given}
+    request = TrainConfig(corners, DataOptions(image_size=32), settings=settings, out=tmp_path, quiet=True)
+    assert hcapsnet.load(train(request)).model.encoder.stages == stages
 
 
 def test_a_size_that_leaves_part_of_a_patch_is_refused():

@@ -1,6 +1,7 @@
 """What a run does with its validation images, and with rare classes."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from training_support import assert_same_run, tiny_request, tiny_trainer, weight
 import hcapsnet
 from hcapsnet.data import DataOptions, load_dataset
 from hcapsnet.hierarchy.probabilities import fit_temperature
+from hcapsnet.runs.evaluation import summarise
 from hcapsnet.runs.folder import RunFolder
 from hcapsnet.training import TrainConfig, train
 from hcapsnet.training.config import with_defaults
@@ -51,6 +53,27 @@ def test_the_best_epoch_answers_also_after_resuming(
     scores = classifier.scores(val.images(range(len(val))))
     assert classifier.temperature == pytest.approx(fit_temperature(classifier.hierarchy, scores, val.labels))
     assert metrics["thresholds"] and classifier.evaluate()["thresholds"] == metrics["thresholds"]
+
+
+@pytest.mark.parametrize(("tolerance", "epoch"), [(0, 2), (1, 3), (2, 4)])
+def test_a_later_epoch_is_kept_within_the_tolerance_of_the_best(
+    corners, tmp_path, monkeypatch, tolerance, epoch
+):
+    error = math.sqrt(0.8 * 0.2 / len(load_dataset(corners, VALIDATED).val))
+    # Each fall is less than one standard error, so only a bar that stays at the best stops the slide.
+    merits = iter([0.5, 0.8, 0.8 - 0.9 * error, 0.8 - 1.5 * error, 0.8 - 2.1 * error])
+
+    def scripted(hierarchy, scores, labels, *temperature):
+        metrics = summarise(hierarchy, scores, labels, *temperature)
+        if not temperature:  # validation, not the test
+            metrics["decodings"]["path"]["hierarchical"]["exact_match"] = next(merits)
+        return metrics
+
+    monkeypatch.setattr("hcapsnet.training.loop.summarise", scripted)
+    settings = {"epochs": 3, "keep_best": True, "keep_tolerance": tolerance}
+    train(tiny_request(corners, tmp_path, settings, data_options=VALIDATED))
+    train(TrainConfig(out=tmp_path, resume=True, settings={"epochs": 5}, device="cpu", quiet=True))
+    assert RunFolder(tmp_path).read_metrics()["kept_epoch"] == epoch
 
 
 def test_efficient_learns_and_resumes_bit_for_bit(corners, tmp_path, monkeypatch):
