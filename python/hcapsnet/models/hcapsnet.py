@@ -22,13 +22,21 @@ from hcapsnet_ext import MarginLoss, PrimaryCapsules, RoutingCapsules
 
 PRIMARY_DIM = 8
 CLASS_DIM = 16
-# Under cross-entropy a class's odds are this power of its capsule's length.
+# Under cross-entropy a class's odds are this power of its capsule's length, after or before the squash.
 _LENGTH_POWER = 7
+_UNSQUASHED_POWER = 4
 _LINEAR_RATE = 0.3  # a factor on the rate, which is set for routing weights
 
 
 def capsule_lengths(capsules: Tensor) -> Tensor:
     return (capsules.float().square().sum(-1) + 1e-7).sqrt()
+
+
+def _log_odds(lengths: Tensor, options: Architecture) -> Tensor:
+    if options.odds == "squashed":
+        return _LENGTH_POWER * lengths.log()
+    squared = lengths / (1 - lengths).clamp_min(1e-4)  # rounding can bring a length to 1
+    return _UNSQUASHED_POWER / 2 * squared.log()
 
 
 class Branch(nn.Module):
@@ -216,7 +224,7 @@ class HCapsNet(Model):
             return Output(capsules)
         scores = [capsule_lengths(level) for level in capsules]
         if self.architecture.loss == "cross_entropy":  # which leaves the lengths' common scale free
-            scores = [(_LENGTH_POWER * lengths.log()).softmax(1) for lengths in scores]
+            scores = [_log_odds(lengths, self.architecture).softmax(1) for lengths in scores]
         return Output(scores, capsules)
 
     def loss(self, output: Output, images: Tensor, targets: Sequence[Target]) -> Tensor:

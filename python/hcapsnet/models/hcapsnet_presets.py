@@ -46,6 +46,7 @@ class Architecture(Settings):
     reconstruction_error: Literal["mean", "sum"] = "mean"
 
     loss: Literal["margin", "cross_entropy"] = field(default="margin", kw_only=True)
+    odds: Literal["squashed", "unsquashed"] = field(default="squashed", kw_only=True)
     level_prior: LevelPrior = "coarse"
     level_weights: Literal["dynamic", "fixed"] = "dynamic"
     consistency_weight: float = 0.0
@@ -152,8 +153,10 @@ def fine_tune(image_shape: ImageShape, train_images: int) -> Preset:
         weight_decay=0.05,
         warmup=0.15,
     )
-    changes = {"backbone_rate": 0.2, "backbone_statistics": "updated", "routing_bias": True}
-    return Preset(recipe, architecture.updated(changes))
+    architecture = architecture.updated(
+        {"backbone_rate": 0.2, "backbone_statistics": "updated", "routing_bias": True, "odds": "unsquashed"}
+    )
+    return Preset(recipe, architecture)
 
 
 def _epochs_for(images_seen: int, train_images: int, at_most: int) -> int:

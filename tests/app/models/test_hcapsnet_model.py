@@ -7,6 +7,7 @@ from training_support import targets_of, tree
 from hcapsnet import HCapsNet, Hierarchy
 from hcapsnet.errors import UsageError
 from hcapsnet.models import hcapsnet_presets, losses
+from hcapsnet_ext.functional import squash
 
 FASHION, CIFAR, MARINE = (1, 28, 28), (3, 32, 32), (3, 64, 64)
 SMALL = {"encoder": "C8", "branches": ["C8s2"], "decoder_units": [8]}
@@ -203,6 +204,17 @@ def test_cross_entropy_of_each_level_and_of_the_leaves(ragged):
     by_level = entropy(coarse, torch.tensor([0, 0])) + entropy(medium[0], torch.tensor(1))
     expected = by_level / 3 + entropy(leaves, torch.tensor(2))
     torch.testing.assert_close(model.loss(output, images, targets), expected)
+
+
+@pytest.mark.parametrize("lengths", [[0.5, 1.0, 3.0], [0.0, 1.0, 1e6]])
+def test_unsquashed_odds_are_the_fourth_power_of_the_length_before_the_squash(lengths):
+    model = build(tree(3), (1, 4, 4), "fine-tune", encoder="C8")
+    lengths = torch.tensor([lengths], requires_grad=True)
+    capsules = squash(lengths[..., None] * torch.full((16,), 0.25))
+    model.branches[0].register_forward_hook(lambda *_: capsules)
+    (scores,) = model(torch.zeros(2, 1, 4, 4)).scores
+    torch.testing.assert_close(scores, lengths**4 / (lengths**4).sum())
+    assert torch.autograd.grad(scores[0, 1].log(), lengths)[0].isfinite().all()
 
 
 def test_a_head_for_fine_tuning_starts_with_all_classes_alike():
