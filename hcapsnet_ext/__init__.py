@@ -29,6 +29,7 @@ from hcapsnet_ext.layers import (
 )
 from hcapsnet_ext.rules import attention_routing, inverted_routing, kmeans_routing, self_routing
 from hcapsnet_ext.runtime.backend import SlowPathWarning, routing_path
+from hcapsnet_ext.version import __version__ as __version__
 
 __all__ = [
     "AttentionCapsules",

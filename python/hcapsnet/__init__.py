@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from hcapsnet.hierarchy.metrics import hierarchical_metrics
     from hcapsnet.models.hcapsnet import HCapsNet
     from hcapsnet.runs.classifier import load
+    from hcapsnet_ext import __version__ as __version__
 
 __all__ = ["HCapsNet", "Hierarchy", "hierarchical_metrics", "load"]
 
@@ -17,6 +18,7 @@ _MODULES = {
     "Hierarchy": "hcapsnet.hierarchy",
     "hierarchical_metrics": "hcapsnet.hierarchy.metrics",
     "load": "hcapsnet.runs.classifier",
+    "__version__": "hcapsnet_ext",
 }
 
 

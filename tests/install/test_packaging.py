@@ -20,6 +20,7 @@ NEEDED_TO_BUILD = [
     "setup.py",
     "pyproject.toml",
     "README.md",
+    "LICENSE",
 ]
 
 

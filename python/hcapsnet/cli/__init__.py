@@ -29,8 +29,19 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
+class _PrintVersion(argparse.Action):
+    """Unlike argparse's own, it looks the version up only when asked, since that imports torch."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from hcapsnet import __version__
+
+        print(f"hcapsnet {__version__}")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="hcapsnet", description="Hierarchical image classification with capsule networks.")
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version number and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(
