@@ -19,12 +19,18 @@ std::map<std::string, double> seconds_by_kernel;
 // What `#pragma omp parallel` calls under GCC. LLVM's and Intel's runtimes have it too.
 using StartTeam = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
 
+#ifdef __APPLE__
+constexpr const char* kTorchLibrary = "@rpath/libtorch_cpu.dylib";  // dyld knows it by this install name
+#else
+constexpr const char* kTorchLibrary = "libtorch_cpu.so";
+#endif
+
 // Taken from the runtime that torch has loaded. The pragma would bring the compiler's own, and where that is
 // another one, as with Clang, its idle threads spin on the cores that torch's threads need.
 StartTeam team_starter() {
   static void* const entry = [] {
     void* global = dlsym(RTLD_DEFAULT, "GOMP_parallel");
-    void* torch = global ? nullptr : dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* torch = global ? nullptr : dlopen(kTorchLibrary, RTLD_LAZY | RTLD_NOLOAD);
     return torch ? dlsym(torch, "GOMP_parallel") : global;
   }();
   return reinterpret_cast<StartTeam>(entry);
