@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hcapsnet.hierarchy import Hierarchy
-    from hcapsnet.hierarchy.metrics import hierarchical_metrics
+    from hcapsnet.metrics import hierarchical_metrics
     from hcapsnet.models.hcapsnet import HCapsNet
     from hcapsnet.runs.classifier import load
     from hcapsnet_ext import __version__ as __version__
@@ -16,7 +16,7 @@ __all__ = ["HCapsNet", "Hierarchy", "hierarchical_metrics", "load"]
 _MODULES = {
     "HCapsNet": "hcapsnet.models.hcapsnet",
     "Hierarchy": "hcapsnet.hierarchy",
-    "hierarchical_metrics": "hcapsnet.hierarchy.metrics",
+    "hierarchical_metrics": "hcapsnet.metrics",
     "load": "hcapsnet.runs.classifier",
     "__version__": "hcapsnet_ext",
 }

@@ -1,6 +1,7 @@
 """Figures as people read them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 
 # The labels of the keys in metrics.json.
 LEVEL_METRICS = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1"}
@@ -11,10 +12,19 @@ HIERARCHICAL_METRICS = {
     "recall": "recall",
     "f1": "F1",
 }
+_NAMES_SHOWN = 5
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(names: Collection[str], separator: str = ", ", *, width: int = 120) -> str:
+    """The first few names, each cut to `width`, and a count of the rest."""
+    shown = (name if len(name) <= width else f"{name[:width]}…" for name in islice(names, _NAMES_SHOWN))
+    rest = len(names) - _NAMES_SHOWN
+    before_rest = separator if "\n" in separator else " "
+    return separator.join(shown) + (f"{before_rest}and {rest:,} more" if rest > 0 else "")
 
 
 def percent(share: float | None) -> str:

@@ -42,7 +42,10 @@ PARTS = [
     "errors",
     "formatting",
     "limits",
+    "tables",
     "hierarchy",
+    "decoding",
+    "metrics",
     "data",
     "models",
     "runs",
@@ -93,11 +96,11 @@ def test_the_manual_lists_the_public_names_and_only_such_as_exist():
 @pytest.mark.parametrize("part", PARTS[3:])
 def test_imports_run_one_way(part):
     imported = set()
-    for file in (Path(hcapsnet.__file__).parent / part).rglob("*.py"):
+    root = Path(hcapsnet.__file__).parent
+    for file in [*root.glob(f"{part}.py"), *root.glob(f"{part}/**/*.py")]:
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("hcapsnet."):
                 imported.add(node.module.split(".")[1])
             elif isinstance(node, ast.ImportFrom) and node.module == "hcapsnet":
                 imported.update(alias.name for alias in node.names)
-    assert part in imported
-    assert imported <= set(PARTS[: PARTS.index(part) + 1])
+    assert imported and imported <= set(PARTS[: PARTS.index(part) + 1])

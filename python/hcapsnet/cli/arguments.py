@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.options import EMPTY_CELLS, REPEATED_NAMES
+from hcapsnet.tables.options import EMPTY_CELLS, REPEATED_NAMES
 
 DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from hcapsnet.cli import arguments as shared
 from hcapsnet.data import find_images, load_images
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.tables import write_csv
+from hcapsnet.tables.writing import write_csv
 
 if TYPE_CHECKING:
     from hcapsnet.runs.classifier import Classifier, Prediction

@@ -29,10 +29,9 @@ from hcapsnet.data.record import ImageRecord, is_among, no_digests
 from hcapsnet.data.sampling import Parts, at_most, divide, given_parts
 from hcapsnet.data.split import Split
 from hcapsnet.errors import UsageError
-from hcapsnet.formatting import counted
+from hcapsnet.formatting import counted, some_of
 from hcapsnet.hierarchy import MISSING, Hierarchy
-from hcapsnet.hierarchy.names import some_of
-from hcapsnet.hierarchy.reading import read_paths
+from hcapsnet.tables.paths import read_paths
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.formatting import counted
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.names import clean_name, default_level_names
+from hcapsnet.tables.names import clean_name, default_level_names
 
 
 def list_folder(root: Path, hierarchy: Hierarchy | None, options: DataOptions) -> Listing:

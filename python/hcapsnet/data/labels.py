@@ -6,8 +6,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 from hcapsnet.errors import UsageError
+from hcapsnet.formatting import some_of
 from hcapsnet.hierarchy import Hierarchy, Node
-from hcapsnet.hierarchy.names import some_of
 
 
 def sorted_hierarchy(

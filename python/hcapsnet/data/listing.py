@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hcapsnet.data.labels import label_for, sorted_hierarchy
 from hcapsnet.errors import UsageError
+from hcapsnet.formatting import some_of
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.names import some_of
-from hcapsnet.hierarchy.reading import SETTLE_GAPS
+from hcapsnet.tables.paths import SETTLE_GAPS
 
 if TYPE_CHECKING:
     import numpy as np

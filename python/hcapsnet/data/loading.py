@@ -19,8 +19,7 @@ from hcapsnet.data.record import no_digests, pixel_digests
 from hcapsnet.data.sampling import Parts
 from hcapsnet.data.split import Split
 from hcapsnet.errors import UsageError
-from hcapsnet.formatting import counted
-from hcapsnet.hierarchy.names import some_of
+from hcapsnet.formatting import counted, some_of
 
 _FILES_AT_ONCE = 512
 _LINE_WIDTH = 700

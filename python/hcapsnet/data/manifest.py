@@ -20,14 +20,14 @@ from hcapsnet.data.listing import (
 )
 from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
-from hcapsnet.formatting import counted
+from hcapsnet.formatting import counted, some_of
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.level_columns import likely_levels
-from hcapsnet.hierarchy.lineages import split_lineages
-from hcapsnet.hierarchy.names import LEVEL_NAME, column_name, some_of
-from hcapsnet.hierarchy.options import TableOptions
-from hcapsnet.hierarchy.reading import filled, label_paths
-from hcapsnet.hierarchy.tables import Table, read_table
+from hcapsnet.tables.level_columns import likely_levels
+from hcapsnet.tables.lineages import split_lineages
+from hcapsnet.tables.names import LEVEL_NAME, column_name
+from hcapsnet.tables.options import TableOptions
+from hcapsnet.tables.paths import filled, label_paths
+from hcapsnet.tables.table import Table, read_table
 
 T = TypeVar("T")
 

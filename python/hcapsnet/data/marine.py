@@ -10,8 +10,8 @@ from hcapsnet.data.manifest import image_names
 from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.names import default_level_names
-from hcapsnet.hierarchy.tables import read_table
+from hcapsnet.tables.names import default_level_names
+from hcapsnet.tables.table import read_table
 
 _VAL_FRACTION = 0.12
 _EXPECTED = (

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, fields, replace
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.options import TableOptions
+from hcapsnet.tables.options import TableOptions
 
 BUILT_IN = ("fashion-mnist", "mnist", "cifar10", "cifar10-dag", "cifar100", "marine-tree")
 MARINE_LEVELS = 5

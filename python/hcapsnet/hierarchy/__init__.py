@@ -1,5 +1,5 @@
-"""Label hierarchies: reading one, predicting in one and scoring against one."""
+"""Label hierarchies, and the probabilities of their classes."""
 
-from hcapsnet.hierarchy.tree import MISSING, REPEATED_NAMES, Hierarchy, Node
+from hcapsnet.hierarchy.tree import MISSING, Hierarchy, Node
 
-__all__ = ["MISSING", "REPEATED_NAMES", "Hierarchy", "Node"]
+__all__ = ["MISSING", "Hierarchy", "Node"]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hcapsnet.hierarchy.prediction import leaf_indices, leaves_of, log_path_scores
+from hcapsnet.hierarchy.leaves import leaf_indices, leaves_of, log_path_scores
 from hcapsnet.hierarchy.tree import MISSING, Hierarchy
 
 _TEMPERATURES = (1e-3, 1e3)

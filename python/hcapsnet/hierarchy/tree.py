@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.names import clean_name
-from hcapsnet.hierarchy.options import REPEATED_NAMES, TableOptions
+from hcapsnet.tables.names import clean_name
+from hcapsnet.tables.options import REPEATED_NAMES, TableOptions
 
 if TYPE_CHECKING:
     import torch
@@ -74,7 +74,7 @@ class Hierarchy:
             levels: the columns to use, coarsest first; by default all but notes, ids and the like.
             options: the other fields of `TableOptions`, such as `encoding` or `empty_cells`.
         """
-        from hcapsnet.hierarchy.reading import read_paths
+        from hcapsnet.tables.paths import read_paths
 
         table = read_paths(Path(path), TableOptions(levels, repeated_names, **options))
         for note in table.notes:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hcapsnet.data import ImageShape
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.prediction import path_end
+from hcapsnet.hierarchy.leaves import path_end
 from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Target
 from hcapsnet.models.cnn_parts import CnnArchitecture, cross_entropy, distribution, phase_at
 from hcapsnet.models.convolutions import keras_initialise

@@ -11,15 +11,9 @@ from torch import Tensor
 
 from hcapsnet.data import Split
 from hcapsnet.data.record import ImageRecord, is_among
+from hcapsnet.decoding import chosen_scores, decode_argmax, decode_best_paths, decode_path, stop_when_unsure
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import MISSING, Hierarchy
-from hcapsnet.hierarchy.prediction import (
-    chosen_scores,
-    decode_argmax,
-    decode_best_paths,
-    decode_path,
-    stop_when_unsure,
-)
 from hcapsnet.hierarchy.probabilities import class_probabilities
 from hcapsnet.models.base import Model
 from hcapsnet.runs.config import RunConfig

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from hcapsnet.data import ImageShape, Split
+from hcapsnet.decoding import chosen_scores, decode_argmax, decode_path
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.metrics import hierarchical_metrics, judge, leaf_metrics, level_metrics
-from hcapsnet.hierarchy.prediction import chosen_scores, decode_argmax, decode_path
 from hcapsnet.hierarchy.probabilities import class_probabilities
+from hcapsnet.metrics import hierarchical_metrics, judge, leaf_metrics, level_metrics
 from hcapsnet.models.base import Model, Output
 
 _LEVEL_KEYS = ("accuracy", "precision", "recall", "f1")

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from hcapsnet.decoding import decode_path
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.prediction import decode_path
 from hcapsnet.models.base import Model
 from hcapsnet.runs.classifier import Classifier
 from hcapsnet.runs.folder import write_atomically

@@ -17,9 +17,8 @@ from hcapsnet.data.loading import load_parts, load_samples, progress_bar
 from hcapsnet.data.record import ImageRecord, is_among, no_digests, pair_off
 from hcapsnet.data.sampling import at_most, divide
 from hcapsnet.errors import UsageError, notice
-from hcapsnet.formatting import counted
+from hcapsnet.formatting import counted, some_of
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.names import some_of
 from hcapsnet.runs.config import RunConfig
 
 Data = str | os.PathLike[str]

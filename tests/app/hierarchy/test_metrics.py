@@ -7,7 +7,7 @@ import torch
 
 from hcapsnet import Hierarchy, hierarchical_metrics
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.metrics import level_metrics
+from hcapsnet.metrics import leaf_metrics, level_metrics
 
 KNOWN = json.loads(
     (Path(__file__).parents[2] / "support" / "known_answers" / "metrics-cifar10.json").read_text()
@@ -96,3 +96,25 @@ def test_a_repeated_name_is_told_by_its_parent():
 def test_bad_rows_are_named(tree, true, pred, cause):
     with pytest.raises(UsageError, match=cause):
         hierarchical_metrics(tree, true, pred)
+
+
+@pytest.mark.parametrize(
+    ("true", "pred", "severity"),
+    [
+        ("animal/pet/cat", "animal/pet/cat", None),
+        ("animal/pet/cat", "animal/pet/dog", 1),
+        ("animal/fish", "animal/pet/dog", 2),
+        ("animal/pet/cat", "rock", 3),
+        ("animal/pet/cat", "animal/pet", 1),
+        ("animal/pet/cat", "", 3),
+        ("animal/pet", "rock", None),
+    ],
+)
+def test_severity_is_the_height_of_the_lowest_common_ancestor(ragged, true, pred, severity):
+    right = ["rock"]
+    assert leaf_metrics(ragged, [true.split("/"), right], [pred.split("/"), right])["severity"] == severity
+
+
+def test_severity_in_a_dag_takes_the_nearest_of_the_common_ancestors(tree, dag):
+    horse, truck = [["animal", "hoofed", "horse"]], [["transport", "road", "truck"]]
+    assert [leaf_metrics(h, horse, truck)["severity"] for h in (tree, dag)] == [3, 1]

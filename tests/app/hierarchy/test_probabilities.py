@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from hcapsnet.decoding import decode_best_paths, decode_path
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.prediction import decode_best_paths, decode_path
 from hcapsnet.hierarchy.probabilities import class_probabilities, fit_temperature
 
 # y has two parents, and c ends early. The leaves' products are x 0.4, y 0.2 (through a), z 0.1 and c 0.09.

@@ -8,7 +8,7 @@ from PIL import Image
 
 from hcapsnet import Hierarchy
 from hcapsnet.data import Split
-from hcapsnet.hierarchy.prediction import decode_path
+from hcapsnet.decoding import decode_path
 from hcapsnet.models.base import Model, Output
 from hcapsnet.studies.report import plot_by_epoch
 from hcapsnet.studies.report.capsules import SWEEP_OFFSETS, CapsuleViews

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hcapsnet
 from hcapsnet.data import DataOptions
-from hcapsnet.hierarchy.prediction import decode_path
+from hcapsnet.decoding import decode_path
 from hcapsnet.runs.export import export_onnx
 from hcapsnet.runs.folder import RunFolder
 from hcapsnet.studies.report import write_report

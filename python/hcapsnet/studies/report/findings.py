@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from hcapsnet.data import Split
+from hcapsnet.decoding import decode_path
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.names import some_of
-from hcapsnet.hierarchy.prediction import decode_path
+from hcapsnet.formatting import some_of
 from hcapsnet.runs.classifier import Classifier, load
 from hcapsnet.runs.config import RunConfig
 from hcapsnet.runs.evaluation import score_split, summarise

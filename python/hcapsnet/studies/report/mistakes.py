@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hcapsnet.data import Split
+from hcapsnet.decoding import chosen_scores
 from hcapsnet.hierarchy import MISSING, Hierarchy
-from hcapsnet.hierarchy.metrics import LevelMetrics, judge, level_metrics
-from hcapsnet.hierarchy.prediction import chosen_scores
+from hcapsnet.metrics import LevelMetrics, judge, level_metrics
 from hcapsnet.studies.report.pictures import picture
 
 _MOST_CLASSES_IN_A_TABLE = 120

@@ -10,12 +10,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from hcapsnet import formatting
-from hcapsnet.hierarchy.tables import write_csv
 from hcapsnet.runs.folder import write_atomically
 from hcapsnet.studies.reproduce import figures
 from hcapsnet.studies.reproduce.catalogue import ROWS, TABLES
 from hcapsnet.studies.reproduce.plots import illustrate
 from hcapsnet.studies.reproduce.study import Study
+from hcapsnet.tables.writing import write_csv
 
 _CSV_HEADER = ("dataset", "row", "figure", "mean", "deviation", "published", "runs", "budget", "conditions")
 _LEGEND = (

@@ -1,24 +1,16 @@
-"""Read tables as people and spreadsheets save them, and write CSV whose text stays text."""
+"""A table's header and body, as people and spreadsheets save them."""
 
 from __future__ import annotations
 
-import csv
-import re
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.margins import find_header, without_totals
-from hcapsnet.hierarchy.names import clean_name, column_name
-from hcapsnet.hierarchy.options import TableOptions
-from hcapsnet.hierarchy.rows import Row, read_rows
-
-# What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
-_NOT_KEPT_AS_TEXT = re.compile(
-    r"\s*[=+\-@].*|[\t\r\n'].*|[\s.,:/$\d-]*\d(e[+-]?\d+|[.%])?\s*|true|false", re.IGNORECASE | re.DOTALL
-)
+from hcapsnet.tables.names import clean_name, column_name
+from hcapsnet.tables.options import TableOptions
+from hcapsnet.tables.rows import Row, read_rows
+from hcapsnet.tables.surroundings import find_header, without_totals
 
 
 class Table(NamedTuple):
@@ -80,19 +72,6 @@ def read_table(path: Path, options: TableOptions | None = None) -> Table:
         Row(line, tuple("" if cells[n] in missing else cells[n] for n in named)) for line, cells, _ in body
     ]
     return Table(path, tuple(header[n] for n in named), body, encoding_notes + header_notes + body_notes)
-
-
-def write_csv(stream: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write CSV, row by row, in which every `str` cell stays text when a spreadsheet opens it.
-
-    Text that would be run (`=1+1`) or converted (`007`) gets a leading apostrophe. Pass numbers as
-    numbers, and None for an empty cell.
-    """
-    # All text is quoted, since many spreadsheets would otherwise split it at a semicolon or a tab.
-    csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(
-        [f"'{cell}" if isinstance(cell, str) and _NOT_KEPT_AS_TEXT.fullmatch(cell) else cell for cell in row]
-        for row in chain([header], rows)
-    )
 
 
 def _padded(line: int, cells: Sequence[str], width: int) -> Row:

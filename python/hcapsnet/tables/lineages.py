@@ -7,9 +7,9 @@ import shlex
 from collections import Counter
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.names import clean_name, default_level_names
-from hcapsnet.hierarchy.options import TableOptions
-from hcapsnet.hierarchy.tables import Table
+from hcapsnet.tables.names import clean_name, default_level_names
+from hcapsnet.tables.options import TableOptions
+from hcapsnet.tables.table import Table
 
 _PLAIN_SEPARATORS = ("->", ">", "→", "›", "»")
 # These also occur in names, such as "T-shirt/top".

@@ -7,8 +7,8 @@ import pytest
 
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.options import TableOptions
-from hcapsnet.hierarchy.reading import read_paths
+from hcapsnet.tables.options import TableOptions
+from hcapsnet.tables.paths import read_paths
 
 BODY = "fungus,morel\nanimal,bird\nanimal,cat\nplant,oak\nplant,ash\n"
 TABLE = "group,species\n" + BODY

@@ -7,8 +7,9 @@ from collections import Counter
 from pathlib import Path
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.names import LEVEL_NAME, column_name, some_of
-from hcapsnet.hierarchy.rows import Row
+from hcapsnet.formatting import some_of
+from hcapsnet.tables.names import LEVEL_NAME, column_name
+from hcapsnet.tables.rows import Row
 
 _OTHER_COLUMN_NAME = re.compile(
     r"(image|file)?[ _]?(path|name)|file|fname|image|split|id|child|parent([ _]?id)?|lineage"

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.level_columns import ID_NAME, likely_levels
-from hcapsnet.hierarchy.names import LEVEL_NAME, clean_name, column_name, default_level_names, some_of
-from hcapsnet.hierarchy.options import TableOptions
-from hcapsnet.hierarchy.rows import Row
-from hcapsnet.hierarchy.tables import Table
+from hcapsnet.formatting import some_of
+from hcapsnet.tables.level_columns import ID_NAME, likely_levels
+from hcapsnet.tables.names import LEVEL_NAME, clean_name, column_name, default_level_names
+from hcapsnet.tables.options import TableOptions
+from hcapsnet.tables.rows import Row
+from hcapsnet.tables.table import Table
 
 _PARENT_NAME = re.compile(r"parent([ _]?(id|name|class|category|label))?")
 _NO_PARENT = ("0", "-1", "null", "none", "na", "nan", "\\n")

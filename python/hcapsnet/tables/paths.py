@@ -9,22 +9,22 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.level_columns import (
+from hcapsnet.formatting import some_of
+from hcapsnet.tables.level_columns import (
     advice_on_levels,
     doubts_about_nesting,
     doubts_about_order,
     likely_levels,
 )
-from hcapsnet.hierarchy.lineages import split_lineages
-from hcapsnet.hierarchy.names import some_of
-from hcapsnet.hierarchy.options import TableOptions
-from hcapsnet.hierarchy.parent_lists import (
+from hcapsnet.tables.lineages import split_lineages
+from hcapsnet.tables.options import TableOptions
+from hcapsnet.tables.parent_lists import (
     checked_for_parents,
     parent_column,
     paths_from_parents,
     refuse_repeated_names,
 )
-from hcapsnet.hierarchy.tables import Table, read_table
+from hcapsnet.tables.table import Table, read_table
 
 SETTLE_GAPS = (
     "Pass --empty-cells above if an empty cell repeats the one above it, as merged cells are saved, "

@@ -6,7 +6,7 @@ import pytest
 
 from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.tables import write_csv
+from hcapsnet.tables.writing import write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore:table.csv")
 

@@ -2,15 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
-from itertools import islice
 
 LEVEL_NAME = re.compile(
     r"(sub|super|parent|child|coarse|medium|fine|main|top)?[ _-]?"
     r"(class|categor(y|ie)|group|label|type|kind|domain|kingdom|phylum|order|family|genus|species)s?"
     r"([ _]name)?|coarse|medium|fine|top|middle|leaf|make|brand|model|variant|(label_)?(level|rank|l)[ _]?\d+"
 )
-_NAMES_SHOWN = 5
 
 
 def clean_name(text: str) -> str:
@@ -27,11 +24,3 @@ def default_level_names(depth: int) -> tuple[str, ...]:
     """Names for the levels of data that gives none."""
     usual = {1: ("class",), 2: ("coarse", "fine"), 3: ("coarse", "medium", "fine")}
     return usual.get(depth) or tuple(f"level{level + 1}" for level in range(depth))
-
-
-def some_of(names: Collection[str], separator: str = ", ", *, width: int = 120) -> str:
-    """The first few names, each cut to `width`, and a count of the rest."""
-    shown = (name if len(name) <= width else f"{name[:width]}…" for name in islice(names, _NAMES_SHOWN))
-    rest = len(names) - _NAMES_SHOWN
-    before_rest = separator if "\n" in separator else " "
-    return separator.join(shown) + (f"{before_rest}and {rest:,} more" if rest > 0 else "")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hcapsnet import hierarchical_metrics
-from hcapsnet.hierarchy.prediction import chosen_scores, decode_argmax, decode_path, stop_when_unsure
+from hcapsnet.decoding import chosen_scores, decode_argmax, decode_path, stop_when_unsure
 
 
 def one_sample(*levels):

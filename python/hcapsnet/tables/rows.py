@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy.names import some_of
-from hcapsnet.hierarchy.options import TableOptions
+from hcapsnet.formatting import some_of
+from hcapsnet.tables.options import TableOptions
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")

@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 
-from hcapsnet.hierarchy.names import LEVEL_NAME, some_of
-from hcapsnet.hierarchy.tables import Table
+from hcapsnet.formatting import some_of
+from hcapsnet.tables.names import LEVEL_NAME
+from hcapsnet.tables.table import Table
 
 _NOT_A_LEVEL = re.compile(
     r"#|((image|photo|file|row|taxon)[ _]?)?(id|no\.?|index|url|date|count)|common[ _]name|unnamed: \d+"
