@@ -1,6 +1,8 @@
 """Builds the native module with CMake and ninja. Everything else about the package is in pyproject.toml."""
 
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -9,10 +11,12 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 FOLDERS = {"hcapsnet_ext": "hcapsnet_ext", "hcapsnet": "python/hcapsnet"}
 CUDA = os.environ.get("HCAPSNET_CUDA") or "auto"
+MISSING_TOOL = runpy.run_path(str(ROOT / "cmake/toolchain.py"))["missing_tool"]()
 # One minor version, since the parts must match. Before 13.0 the packages hold no nvcc.
 NVCC_PACKAGES = [
     f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm")
@@ -25,6 +29,18 @@ class CleanBuild(build):
         for package in FOLDERS:
             shutil.rmtree(Path(self.build_lib, package), ignore_errors=True)
         super().run()
+
+
+class BuildWithoutKernels(build_py):
+    """pip shows nothing of a build that succeeds, so the package carries the reason to its first use."""
+
+    def run(self) -> None:
+        if CUDA in ("1", "pypi"):
+            sys.exit(f"HCAPSNET_CUDA={CUDA} asks for the kernels, but {MISSING_TOOL}")
+        super().run()
+        self.warn(f"leaving out the kernels, because {MISSING_TOOL}")
+        packages = ROOT if self.editable_mode else Path(self.build_lib)
+        (packages / "hcapsnet_ext/why_not_built.txt").write_text(MISSING_TOOL, encoding="utf-8")
 
 
 class CMakeBuild(build_ext):
@@ -40,6 +56,8 @@ class CMakeBuild(build_ext):
             "HCAPSNET_CUDA": CUDA,
             "HCAPSNET_CUDA_ARCHITECTURES": os.environ.get("HCAPSNET_CUDA_ARCHITECTURES", ""),
         }
+        if processors := re.findall(r"-arch\s+(\S+)", os.environ.get("ARCHFLAGS", "")):
+            settings["CMAKE_OSX_ARCHITECTURES"] = ";".join(processors)
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
         # An environment that was never activated has its cmake and ninja beside the interpreter.
         search_path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
@@ -54,7 +72,11 @@ class CMakeBuild(build_ext):
 setup(
     packages=find_packages(include=["hcapsnet_ext*"]) + find_packages("python"),
     package_dir=FOLDERS,
-    ext_modules=[Extension("hcapsnet_ext._core", sources=[])],
+    ext_modules=[] if MISSING_TOOL else [Extension("hcapsnet_ext._core", sources=[])],
     setup_requires=NVCC_PACKAGES if CUDA == "pypi" else [],
-    cmdclass={"build": CleanBuild, "build_ext": CMakeBuild},
+    cmdclass={
+        "build": CleanBuild,
+        "build_py": BuildWithoutKernels if MISSING_TOOL else build_py,
+        "build_ext": CMakeBuild,
+    },
 )

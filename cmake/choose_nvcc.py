@@ -127,9 +127,12 @@ def working_host_compiler(nvcc: Nvcc) -> str:
     raise refusals[0]
 
 
-def usual_architectures(nvcc: Nvcc) -> list[int]:
+def known_architectures(nvcc: Nvcc) -> list[int]:
+    return sorted(map(int, re.findall(r"^sm_(\d+)$", run(nvcc.path, "--list-gpu-code"), re.MULTILINE)))
+
+
+def usual_architectures(known: list[int]) -> list[int]:
     """Code for x.0 also runs on x.y, but 8.6 and 8.9 reach their float32 rate only with their own."""
-    known = set(map(int, re.findall(r"^sm_(\d+)$", run(nvcc.path, "--list-gpu-code"), re.MULTILINE)))
     wanted = {number for number in known if number in (75, 86, 89) or (number >= 80 and number % 10 == 0)}
     jetson_only = set() if os.uname().machine == "aarch64" else {110}
     return sorted(wanted - jetson_only)
@@ -152,11 +155,13 @@ def choose(preferred: list[Path], others: list[Path], driver: int | None) -> dic
     )
     for nvcc in ranked:
         try:
+            known = known_architectures(nvcc)
             return {
                 "nvcc": str(nvcc.path),
                 "host_compiler": working_host_compiler(nvcc),
                 "libraries": str(nvcc.libraries),
-                "architectures": ";".join(map(str, usual_architectures(nvcc))),
+                "architectures": ";".join(map(str, usual_architectures(known))),
+                "known_architectures": ";".join(map(str, known)),
                 "faults": "; ".join(faults),
             }
         except Unusable as fault:

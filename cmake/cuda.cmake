@@ -15,6 +15,11 @@ if(NOT HCAPSNET_CUDA)
   return()
 endif()
 
+if(HCAPSNET_CUDA_ARCHITECTURES STREQUAL "none")  # from ./run
+  leave_cuda_out("./run found no NVIDIA GPU of compute capability 7.5 or later")
+  return()
+endif()
+
 execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/choose_nvcc.py ${HCAPSNET_CUDA}
   OUTPUT_VARIABLE choice COMMAND_ERROR_IS_FATAL ANY)
 string(JSON nvcc GET "${choice}" nvcc)
@@ -56,9 +61,12 @@ if(NOT architectures)
 endif()
 # One PTX serves all GPUs from 8.0 on, which saves most of the build time, and ships for those yet to come. The
 # scheduling for 8.6 and 8.9 is done by ptxas, so their own PTX would gain nothing.
+string(JSON known GET "${choice}" known_architectures)
 foreach(architecture ${architectures})
   if(architecture STREQUAL "75")
     list(APPEND targets -gencode=arch=compute_75,code=sm_75)
+  elseif(architecture MATCHES "^[0-9]+$" AND architecture GREATER 80 AND NOT architecture IN_LIST known)
+    message(STATUS "This nvcc does not know sm_${architecture}, so the driver will compile the PTX for it")
   else()
     list(APPEND targets -gencode=arch=compute_80,code=sm_${architecture})
   endif()

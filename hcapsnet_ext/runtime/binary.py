@@ -25,17 +25,27 @@ def hash_sources(folder: Path) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
+def _why_not_built(folders: Iterable[str]) -> str:
+    """The reason that setup.py left in place of the module, if it left one."""
+    for folder in folders:
+        if (note := Path(folder, "why_not_built.txt")).is_file():
+            return note.read_text(encoding="utf-8")
+    return f"the kernels have not been built for this Python; {REINSTALL}"
+
+
 def _load() -> tuple[Any, str]:
-    # Python started in a checkout finds the sources there, and the binary in the installed copy.
     package = sys.modules["hcapsnet_ext"]
-    package.__path__ = pkgutil.extend_path(package.__path__, package.__name__)
+    in_checkout = (_SOURCES / "core.cmake").is_file()
+    # Python started in a checkout finds the sources there, and the binary in the installed copy. Elsewhere
+    # there is no hash to compare, and another copy's binary could be of another release.
+    if in_checkout:
+        package.__path__ = pkgutil.extend_path(package.__path__, package.__name__)
     try:
         module = importlib.import_module("hcapsnet_ext._core")
     except ModuleNotFoundError:
-        return None, f"the kernels have not been built for this Python; {REINSTALL}"
+        return None, _why_not_built(package.__path__)
     except ImportError as error:
         return None, f"the compiled kernels do not load ({error}); {REINSTALL}"
-    in_checkout = (_SOURCES / "core.cmake").is_file()
     if in_checkout and getattr(module, "SOURCE_HASH", None) != hash_sources(_SOURCES):
         return None, f"{module.__file__} was built from another version of the sources; {REINSTALL}"
     return module, ""

@@ -48,6 +48,7 @@ def test_a_newer_toolkit_beats_the_one_on_the_path(tmp_path, on_path):
     choice = choose(tmp_path)
     assert (choice["nvcc"], choice["host_compiler"]) == (newest, "")
     assert choice["architectures"] == "75;80;86;89;90;100;120"
+    assert choice["known_architectures"] == "52;70;75;80;86;87;89;90;100;103;120;121"
 
 
 @pytest.mark.parametrize(("driver", "expected"), [(None, "13.0"), (13, "13.0"), (12, "12.4"), (11, "13.0")])
@@ -88,25 +89,48 @@ def test_each_fault_is_named(tmp_path):
     }
 
 
-@pytest.mark.parametrize("mode", ["auto", "1", "pypi"])
-def test_without_a_working_nvcc_only_a_plain_build_goes_on(tmp_path, monkeypatch, mode):
+@pytest.fixture
+def configure(tmp_path, monkeypatch):
+    """Runs cuda.cmake as a script, on a given answer of choose_nvcc.py. It prints what it would build."""
     monkeypatch.undo()
-    reason = '/my "cuda"/nvcc: it is 11.5; a\\\\b ${c} @d@ #e'
     shutil.copy(Path(choose_nvcc.__file__).with_name("cuda.cmake"), tmp_path)
-    (tmp_path / "choose_nvcc.py").write_text(
-        f"import json; print(json.dumps({{'nvcc': '', 'faults': {reason!r}}}))"
+    skipped = (
+        "enable_language add_library set_target_properties target_include_directories target_compile_options "
+        "target_compile_definitions target_link_libraries"
     )
-    stand_ins = "".join(
-        f"macro({name})\nendmacro()\n" for name in ("describe_cuda", "target_include_directories")
-    )
+    stand_ins = "".join(f"macro({name})\nendmacro()\n" for name in skipped.split())
+    stand_ins += 'function(describe_cuda version codes)\nmessage(STATUS "codes=${codes}.")\nendfunction()\n'
     (tmp_path / "build.cmake").write_text(
         f"cmake_minimum_required(VERSION 3.24)\n{stand_ins}include(cuda.cmake)"
     )
     cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    command = [cmake, f"-DHCAPSNET_CUDA={mode}", f"-DPython_EXECUTABLE={sys.executable}", "-P", "build.cmake"]
-    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    def configure(choice, mode="auto", architectures=""):
+        (tmp_path / "choose_nvcc.py").write_text(f"import json; print(json.dumps({choice!r}))")
+        command = [cmake, f"-DHCAPSNET_CUDA={mode}", f"-DHCAPSNET_CUDA_ARCHITECTURES={architectures}"]
+        command += [f"-DPython_EXECUTABLE={sys.executable}", "-P", "build.cmake"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    return configure
+
+
+@pytest.mark.parametrize("mode", ["auto", "1", "pypi"])
+def test_without_a_working_nvcc_only_a_plain_build_goes_on(tmp_path, configure, mode):
+    reason = '/my "cuda"/nvcc: it is 11.5; a\\\\b ${c} @d@ #e'
+    finished = configure({"nvcc": "", "faults": reason}, mode)
     if mode == "auto":
         assert finished.returncode == 0
         assert f"(no nvcc worked: {reason})" in (tmp_path / "reason/why_no_cuda.h").read_text()
     else:
         assert finished.returncode == 1 and reason in " ".join(finished.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("architectures", "codes"),
+    [("", "sm_75,sm_80,compute_80"), ("87", "sm_87,compute_80"), ("120", "compute_80"), ("none", "")],
+)
+def test_a_gpu_that_is_newer_than_nvcc_gets_the_ptx_and_no_gpu_gets_nothing(configure, architectures, codes):
+    choice = {"nvcc": "nvcc", "faults": "", "host_compiler": "", "libraries": "lib"}
+    choice |= {"architectures": "75;80", "known_architectures": "75;80;87"}
+    finished = configure(choice, architectures=architectures)
+    assert finished.returncode == 0 and f"codes={codes}." in finished.stdout

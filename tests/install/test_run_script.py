@@ -1,4 +1,4 @@
-"""What ./run installs for each command. Its pip and apt-get are stand-ins that note their arguments."""
+"""What ./run installs for each command. Its pip, apt-get and nvidia-smi are stand-ins."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ import pytest
 
 SCRIPT = (Path(__file__).parents[2] / "run").read_text()
 DATASET = "apt-get install -y -qq dataset-fashion-mnist"
+VARIABLES = "$HCAPSNET_CUDA $HCAPSNET_CUDA_ARCHITECTURES"
 
 
 @pytest.fixture
@@ -21,8 +22,10 @@ def run(tmp_path):
     scripts = {
         "bin/id": "echo 0",
         "bin/apt-get": f'[ "$1" = update ] || echo "apt-get $*" >>{log}',
-        ".venv/bin/pip": f'if [ -d "$2" ]; then echo "build $HCAPSNET_CUDA"; else echo "$2"; fi >>{log}',
-        **{f".venv/bin/{name}": "" for name in ("hcapsnet", "pytest", "python", "ruff")},
+        ".venv/bin/pip": f'if [ -d "$2" ]; then echo build {VARIABLES}; else echo "$2"; fi >>{log}',
+        "bin/nvidia-smi": '[ -n "$GPUS" ] || { echo "No devices were found"; exit 6; }; printf "%s\\n" $GPUS',
+        ".venv/bin/python": '[ -z "$NO_COMPILER" ]',
+        **{f".venv/bin/{name}": "" for name in ("hcapsnet", "pytest", "ruff")},
     }
     for name, text in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
@@ -54,7 +57,7 @@ def run(tmp_path):
     ],
 )
 def test_a_command_gets_only_what_it_needs(run, command, dataset, extras):
-    expected = [DATASET] * dataset + ["build auto"] + [f"hcapsnet[{extra}]" for extra in extras.split()]
+    expected = [DATASET] * dataset + ["build auto none"] + [f"hcapsnet[{extra}]" for extra in extras.split()]
     assert run(command) == expected
 
 
@@ -70,3 +73,38 @@ def test_a_builds_variables_hold_until_they_are_set_again(run, tmp_path):
     assert run("hcapsnet doctor") == []
     os.utime(tmp_path / ".venv/installed", (0, 0))  # as if the sources had been edited
     assert run("hcapsnet doctor")[0] == "build pypi"
+
+
+@pytest.mark.parametrize(
+    ("variables", "build", "announced"),
+    [
+        ({}, "auto none", "no supported NVIDIA GPU"),
+        ({"GPUS": "6.1"}, "auto none", "no supported NVIDIA GPU"),
+        ({"GPUS": "12.0 7.5 6.1 12.0"}, "auto 75;120", "architectures: 75;120"),
+        ({"GPUS": "8.6", "HCAPSNET_CUDA": "pypi"}, "pypi 86", "architectures: 86"),
+        ({"GPUS": "8.6", "HCAPSNET_CUDA_ARCHITECTURES": "90"}, "auto 90", "architectures: 90"),
+        ({"HCAPSNET_CUDA": "1"}, "1", "architectures: all"),
+        ({"HCAPSNET_CUDA": "0"}, "0", "CPU kernels, which"),
+        ({"NO_COMPILER": "1"}, "auto", "without its kernels"),
+    ],
+)
+def test_it_builds_for_the_gpus_that_are_present_and_says_so(run, capfd, variables, build, announced):
+    assert run("hcapsnet doctor", **variables)[0] == f"build {build}"
+    assert announced in capfd.readouterr().err
+
+
+def test_a_new_gpu_is_added_and_an_absent_one_is_kept(run):
+    run("hcapsnet doctor")
+    assert run("hcapsnet doctor", GPUS="9.0")[0] == "build auto 90"
+    assert run("hcapsnet doctor") == []
+    assert run("hcapsnet doctor", GPUS="8.0")[0] == "build auto 80;90"
+    assert run("hcapsnet doctor", GPUS="9.0") == []
+
+
+def test_it_builds_again_once_there_is_a_compiler(run, tmp_path):
+    run("hcapsnet doctor", NO_COMPILER="1")
+    package = tmp_path / ".venv/lib/python3.11/site-packages/hcapsnet_ext"
+    package.mkdir(parents=True)
+    (package / "why_not_built.txt").touch()
+    assert run("hcapsnet doctor", NO_COMPILER="1") == []
+    assert run("hcapsnet doctor")[0] == "build auto none"
