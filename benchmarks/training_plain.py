@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hcapsnet.models.base import Model, Target
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 from hcapsnet.training import augment
 from hcapsnet.training.muon import muon_step, muon_weights
 

@@ -15,11 +15,11 @@ import torch
 from hcapsnet import load
 from hcapsnet.data import load_dataset
 from hcapsnet.formatting import table
+from hcapsnet.reproduce import figures
+from hcapsnet.reproduce.catalogue import Row
+from hcapsnet.reproduce.study import Budget, Study, Trial
 from hcapsnet.runs.devices import choose_device, describe_device
 from hcapsnet.runs.evaluation import score_split, summarise
-from hcapsnet.studies.reproduce import figures
-from hcapsnet.studies.reproduce.catalogue import Row
-from hcapsnet.studies.reproduce.study import Budget, Study, Trial
 
 DATASET = "fashion-mnist"
 BUDGET = Budget({"epochs": 1}, {"val_fraction": 0.1, "train_limit": 12_000})

@@ -47,10 +47,13 @@ PARTS = [
     "decoding",
     "metrics",
     "data",
+    "settings",
+    "recipe",
     "models",
     "runs",
     "training",
-    "studies",
+    "report",
+    "reproduce",
     "cli",
 ]
 

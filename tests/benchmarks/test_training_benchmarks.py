@@ -7,7 +7,7 @@ import training
 import training_recipes
 from training_support import TINY, history, tiny_request, write_corners
 
-from hcapsnet.studies.reproduce.study import Budget
+from hcapsnet.reproduce.study import Budget
 from hcapsnet.training import train
 from hcapsnet.training.step import Objective
 

@@ -12,10 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from hcapsnet.runs.classifier import load
     from hcapsnet.runs.export import export_onnx
-    from hcapsnet.runs.folder import RunFolder, output_file
+    from hcapsnet.runs.folder import RunFolder
+    from hcapsnet.runs.outputs import ONNX_MODEL
 
     classifier = load(arguments.run, "cpu")
-    path = output_file(arguments.out or RunFolder(arguments.run).path, "model.onnx", (".onnx",))
+    path = ONNX_MODEL.place(arguments.out or RunFolder(arguments.run).path)
     export_onnx(classifier, path)
     print(f"Wrote {path}")
     return 0

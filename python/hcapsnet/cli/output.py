@@ -10,9 +10,9 @@ _WORST_CLASSES = 10
 
 
 def metrics_table(metrics: Mapping[str, Any]) -> str:
-    """The metrics.json of version 0.1 has no `leaves`, `thresholds`, or `images` for each level."""
+    """The figures of metrics.json as tables."""
     lines = [f"Results on {counted(metrics['images'], 'test image')}, in %"]
-    leaves = metrics.get("leaves") or {"images": 0}
+    leaves = metrics["leaves"]
     if leaves["images"]:
         lines += [
             "",
@@ -24,14 +24,14 @@ def metrics_table(metrics: Mapping[str, Any]) -> str:
         header, rows = ["level", *LEVEL_METRICS.values(), "images"], []
         for name, level in decoding["levels"].items():
             rows.append(
-                [name, *(percent(level[column]) for column in LEVEL_METRICS), str(level.get("images", "-"))]
+                [name, *(percent(level[column]) for column in LEVEL_METRICS), str(level["images"] or "-")]
             )
         figures = [
             f"{label} {percent(decoding['hierarchical'][name])}"
             for name, label in HIERARCHICAL_METRICS.items()
         ]
         lines += ["", title, table(header, rows, markdown=False), f"  Hierarchical: {', '.join(figures)}"]
-    if metrics.get("thresholds"):
+    if metrics["thresholds"]:
         lines += [
             "",
             "With --min-probability: accuracy (share answered)",

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hcapsnet.studies.report import write_report
+    from hcapsnet.report import write_report
 
     print(f"Wrote {write_report(arguments.runs, arguments.out, device=arguments.device)}")
     return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from hcapsnet.cli import arguments as shared
 from hcapsnet.data import BUILT_IN
 from hcapsnet.errors import UsageError
-from hcapsnet.studies.reproduce.catalogue import ROWS, TABLES
+from hcapsnet.reproduce.catalogue import ROWS, TABLES
 
 HELP = "Run the published experiments, and write tables of our figures beside the published ones."
 
@@ -39,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = shared.settings(arguments) | ({} if arguments.epochs is None else {"epochs": arguments.epochs})
     limits = {name: value for name, value in shared.data_options(arguments).items() if name != "data_dir"}
 
-    from hcapsnet.studies.reproduce.study import Budget, Study, Trial
-    from hcapsnet.studies.reproduce.write import write_table
+    from hcapsnet.reproduce.study import Budget, Study, Trial
+    from hcapsnet.reproduce.write import write_table
 
     budget = Budget(settings, limits)
     study = Study(arguments.out, budget, data_dirs, arguments.device, arguments.backend, arguments.quiet)

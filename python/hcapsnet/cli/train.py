@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or os.environ.get("RANK") == "0":
         metrics = RunFolder(folder).read_metrics()
-        kept = metrics.get("kept_epoch", metrics["epochs"])
+        kept = metrics["kept_epoch"]
         best = f" Epoch {kept} is kept: later ones validated worse." * (kept < metrics["epochs"])
         print(
             f"\n{metrics_table(metrics)}\n\n"

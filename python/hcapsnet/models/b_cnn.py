@@ -16,7 +16,7 @@ from hcapsnet.models.cnn_parts import (
     phase_at,
     weighted_cross_entropy,
 )
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 
 _HEADS = ((1, 256), (2, 512), (3, 1024))  # the block that each reads, from 0, and its hidden units
 _PUBLISHED_WEIGHTS = ((0.98, 0.01, 0.01), (0.1, 0.8, 0.1), (0.1, 0.2, 0.7), (0.0, 0.0, 1.0))

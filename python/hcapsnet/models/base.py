@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from hcapsnet.data import ImageShape
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.models.recipe import Recipe
-from hcapsnet.models.settings import Settings
+from hcapsnet.recipe import Recipe
+from hcapsnet.settings import Settings
 from hcapsnet_ext import RoutingCapsules, routing_path
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from typing import Literal
 
 from hcapsnet.data import ImageShape
 from hcapsnet.models.base import Preset
-from hcapsnet.models.recipe import Recipe
-from hcapsnet.models.settings import Settings
+from hcapsnet.recipe import Recipe
+from hcapsnet.settings import Settings
 
 
 @dataclass(frozen=True)

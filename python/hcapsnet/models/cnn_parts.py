@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hcapsnet.data import ImageShape
 from hcapsnet.models.base import Target
 from hcapsnet.models.convolutions import StackBuilder, halvings, keras_initialise, scale_width
-from hcapsnet.models.settings import Settings
+from hcapsnet.settings import Settings
 
 VGG_BLOCKS = ("C64 C64 P", "C128 C128 P", "C256 C256 P", "C512 C512 P")
 

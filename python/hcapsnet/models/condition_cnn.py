@@ -16,7 +16,7 @@ from hcapsnet.models.cnn_parts import (
     distribution,
     weighted_cross_entropy,
 )
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 
 _BRANCH = "C512 C512 C512"
 _HIDDEN_UNITS = (256, 1024, 4096)

@@ -6,8 +6,8 @@ from typing import Literal
 from hcapsnet.data import ImageShape
 from hcapsnet.models.base import Preset
 from hcapsnet.models.losses import LevelPrior
-from hcapsnet.models.recipe import Recipe
-from hcapsnet.models.settings import Settings
+from hcapsnet.recipe import Recipe
+from hcapsnet.settings import Settings
 
 # The decoder's gradients are around 1e-10, so under the paper's 1e-7 it hardly moves in a short run.
 _SMALL_ADAM_EPS = 1e-11

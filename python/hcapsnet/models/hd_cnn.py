@@ -15,7 +15,7 @@ from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Target
 from hcapsnet.models.cnn_parts import CnnArchitecture, cross_entropy, distribution, phase_at
 from hcapsnet.models.convolutions import keras_initialise
 from hcapsnet.models.leaves import Leaves
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 
 GROUPS, EXPERTS, WHOLE = range(3)  # what each stage trains
 

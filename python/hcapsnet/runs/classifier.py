@@ -16,6 +16,7 @@ from hcapsnet.errors import UsageError
 from hcapsnet.hierarchy import MISSING, Hierarchy
 from hcapsnet.hierarchy.probabilities import class_probabilities
 from hcapsnet.models.base import Model
+from hcapsnet.runs import upgrade
 from hcapsnet.runs.config import RunConfig
 from hcapsnet.runs.devices import check_backend, choose_device
 from hcapsnet.runs.evaluation import apply_model, score_batches, score_split, summarise
@@ -44,6 +45,9 @@ class Classifier:
     model: Model
     config: RunConfig
     temperature: float | None = None  # of the probabilities, fitted to the validation images
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, config=upgrade.pickled_config(state["config"]))
 
     def __repr__(self) -> str:
         return f"Classifier({self.config.model}, {self.hierarchy})"
@@ -201,7 +205,7 @@ def load(
     folder = RunFolder(run)
     config, stored = folder.read_checkpoint()
     model = config.build_model(device, backend)
-    kept = stored.get("kept", {})
+    kept = stored["kept"]
     try:
         model.load_state_dict(kept.get("model") or stored["model"])
     except (KeyError, RuntimeError) as error:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import msgspec
 import torch
 
 from hcapsnet.data import DataOptions, Dataset, ImageShape
@@ -13,8 +14,7 @@ from hcapsnet.data.record import ImageRecord, PixelMoments
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.models import model_class
 from hcapsnet.models.base import Model
-from hcapsnet.models.recipe import Recipe
-from hcapsnet.models.settings import Settings
+from hcapsnet.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class RunConfig:
     model: str
     recipe_name: str
     recipe: Recipe
-    architecture: Settings
+    architecture: Any  # an instance of the model's `architecture_class`
     seed: int
     backend: str
     data: DataRecord
@@ -81,18 +81,11 @@ class RunConfig:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "RunConfig":
-        channels, height, width = stored["image_shape"]
-        # Version 0.1 read no split flags, and its runs keep their splits.
-        options = DataOptions(**{"ignore_split_flags": True, **stored["data"]["options"]})
-        return cls(
-            model=stored["model"],
-            recipe_name=stored["recipe_name"],
-            recipe=Recipe().updated(stored["recipe"]),
-            architecture=model_class(stored["model"]).architecture_class().updated(stored["architecture"]),
-            seed=stored["seed"],
-            backend=stored["backend"],
-            data=DataRecord(**{**stored["data"], "options": options}),
-            hierarchy=Hierarchy.from_dict(stored["hierarchy"]),
-            image_shape=(channels, height, width),
-            init_from=stored.get("init_from"),
-        )
+        """The inverse of `to_dict`. msgspec checks the types of the plain values."""
+        parts = {
+            "recipe": Recipe().updated(stored["recipe"]),
+            "architecture": model_class(stored["model"]).architecture_class().updated(stored["architecture"]),
+            "data": {**stored["data"], "options": DataOptions(**stored["data"]["options"])},
+            "hierarchy": Hierarchy.from_dict(stored["hierarchy"]),
+        }
+        return msgspec.convert({**stored, **parts}, cls)

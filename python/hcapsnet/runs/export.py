@@ -11,7 +11,7 @@ from hcapsnet.decoding import decode_path
 from hcapsnet.errors import UsageError
 from hcapsnet.models.base import Model
 from hcapsnet.runs.classifier import Classifier
-from hcapsnet.runs.folder import write_atomically
+from hcapsnet.runs.outputs import write_atomically
 
 
 class _PixelsToAnswers(nn.Module):

@@ -18,9 +18,10 @@ from filelock import FileLock, Timeout
 from torch.utils.serialization import config as serialization
 
 from hcapsnet.data.record import ImageRecord, PixelMoments
-from hcapsnet.errors import UsageError
-from hcapsnet.runs import schema
+from hcapsnet.errors import UsageError, notice
+from hcapsnet.runs import schema, upgrade
 from hcapsnet.runs.config import RunConfig
+from hcapsnet.runs.outputs import ONNX_MODEL, REPORT, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -32,36 +33,9 @@ TENSORBOARD = "tensorboard"
 _FILES = (METRICS, CHECKPOINT, HISTORY, CONFIG)
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
-
-
-def output_file(out: str | os.PathLike[str], default_name: str, suffixes: Sequence[str]) -> Path:
-    """`out`, or `default_name` in it if it is a folder. The suffix keeps files of other kinds safe."""
-    path = Path(out).expanduser()
-    if path.is_dir() or not path.suffix:
-        path /= default_name
-    if path.suffix.lower() not in suffixes:
-        raise UsageError(f"--out must be a folder or end in {suffixes[0]}, not {path}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot create {path.parent}: {error.strerror}") from error
-    return path
-
-
 class RunFolder:
+    """The folder at `path`, which may also name the checkpoint in it. It need not exist yet."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         if self.path.name == CHECKPOINT and self.path.is_file():
@@ -117,6 +91,14 @@ class RunFolder:
         for name in _FILES:
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
+        self.remove_derived_files()
+
+    def remove_derived_files(self) -> None:
+        """Remove the report and the exported model, which would pass for those of the new weights."""
+        for kind in (REPORT, ONNX_MODEL):
+            if kind.wrote(path := self.path / kind.name):
+                path.unlink()
+                notice(f"Removed {path}, since it was made from the earlier weights.")
 
     def read_config(self) -> RunConfig:
         if self.has(CHECKPOINT):
@@ -145,7 +127,9 @@ class RunFolder:
         except Exception as error:  # damaged archives and pickles raise many types
             raise self.damaged(CHECKPOINT, "it cannot be read as a checkpoint of this program") from error
         self._check_format(stored, CHECKPOINT)
-        self._check_keys(stored, needing, CHECKPOINT)
+        stored = upgrade.checkpoint(stored)
+        with self._reporting_damage(CHECKPOINT):
+            msgspec.convert(stored, needing)
         config = self._parse_config(stored.get("config"), CHECKPOINT)
         return replace(config, data=replace(config.data, images=self._known_images(stored))), stored
 
@@ -177,7 +161,9 @@ class RunFolder:
 
     def read_metrics(self) -> dict[str, Any]:
         metrics = self._read_json(METRICS)
-        self._check_keys(metrics, schema.Metrics, METRICS)
+        with self._reporting_damage(METRICS):
+            metrics = upgrade.metrics(metrics)
+            msgspec.convert(metrics, schema.Metrics)
         if any(
             metrics["decodings"][name]["levels"].keys() != metrics["accuracy"].keys()
             for name in ("argmax", "path")
@@ -189,15 +175,18 @@ class RunFolder:
         self._write_json(METRICS, metrics)
 
     def damaged(self, name: str, cause: object) -> UsageError:
-        way_out = "restore it from a copy, or train again"
+        way_out = "if a newer release wrote it, upgrade hcapsnet; otherwise restore a copy, or train again"
         if name == METRICS:
             way_out = f"delete it, and have it written again with: {self.resume_command()}"
         return UsageError(f"{self.path / name} is damaged ({' '.join(str(cause).split())}); {way_out}")
 
-    def _check_keys(self, stored: Any, keys: type, name: str) -> None:
+    @contextmanager
+    def _reporting_damage(self, name: str) -> Iterator[None]:
         try:
-            msgspec.convert(stored, keys)
-        except msgspec.ValidationError as error:
+            yield
+        except KeyError as error:
+            raise self.damaged(name, f"it lacks the key `{error.args[0]}`") from error
+        except (AttributeError, IndexError, TypeError, ValueError, msgspec.ValidationError) as error:
             raise self.damaged(name, error) from error
 
     def _existing(self, name: str) -> Path:
@@ -209,10 +198,8 @@ class RunFolder:
 
     def _read_json(self, name: str) -> dict[str, Any]:
         path = self._existing(name)
-        try:
+        with self._reporting_damage(name):
             stored = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise self.damaged(name, error) from error
         self._check_format(stored, name)
         return stored
 
@@ -231,8 +218,5 @@ class RunFolder:
             )
 
     def _parse_config(self, stored: Any, name: str) -> RunConfig:
-        self._check_keys(stored, schema.StoredConfig, name)
-        try:
-            return RunConfig.from_dict(stored)
-        except (LookupError, TypeError, ValueError) as error:
-            raise self.damaged(name, f"or needs a newer release of hcapsnet: {error}") from error
+        with self._reporting_damage(name):
+            return RunConfig.from_dict(upgrade.config(stored))

@@ -5,32 +5,6 @@ from typing import Any, TypedDict
 ByLevel = dict[str, float | None]
 
 
-class StoredData(TypedDict):
-    name: str
-    source: str
-    options: dict[str, Any]
-    note: str
-    fingerprint: str
-
-
-class StoredHierarchy(TypedDict):
-    level_names: list[str]
-    names: list[list[str]]
-    paths: list[list[int]]
-
-
-class StoredConfig(TypedDict):
-    model: str
-    recipe_name: str
-    recipe: dict[str, Any]
-    architecture: dict[str, Any]
-    seed: int
-    backend: str
-    data: StoredData
-    hierarchy: StoredHierarchy
-    image_shape: tuple[int, int, int]
-
-
 class EpochRecord(TypedDict):
     epoch: int
     loss: float
@@ -54,11 +28,8 @@ class Kept(TypedDict, total=False):
     model: dict[str, Any]
 
 
-class CheckpointAfterFirstRelease(TypedDict, total=False):
+class CheckpointToPredict(TypedDict):
     kept: Kept
-
-
-class CheckpointToPredict(CheckpointAfterFirstRelease):
     model: dict[str, Any]
 
 
@@ -108,6 +79,7 @@ class Leaves(TypedDict):
     images: int
     accuracy: float | None
     mean_recall: float | None
+    severity: float | None
     classes: list[Leaf]
 
 
@@ -117,13 +89,10 @@ class Threshold(TypedDict):
     accuracy: ByLevel
 
 
-class MetricsAfterFirstRelease(TypedDict, total=False):
+class Metrics(TypedDict):
     leaves: Leaves
     thresholds: list[Threshold] | None
     kept_epoch: int
-
-
-class Metrics(MetricsAfterFirstRelease):
     images: int
     accuracy: ByLevel
     decodings: Decodings

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hcapsnet.models.base import Target
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 
 # The columns of a row of draws. The erased box spans rows TOP to BOTTOM and columns LEFT to RIGHT.
 MIX, SHIFT_ROWS, SHIFT_COLUMNS, FLIP, TOP, BOTTOM, LEFT, RIGHT = range(8)

@@ -7,7 +7,7 @@ import torch
 
 from hcapsnet.data import Split
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 from hcapsnet.training.augment import draw
 from hcapsnet.training.config import steps_per_epoch
 from hcapsnet.training.processes import Processes

@@ -13,10 +13,10 @@ from hcapsnet.errors import UsageError
 from hcapsnet.models import DEFAULT_MODEL, model_class
 from hcapsnet.models.backbone import describe, has_batch_norm
 from hcapsnet.models.base import Preset
-from hcapsnet.models.recipe import Recipe
-from hcapsnet.models.settings import check_names
+from hcapsnet.recipe import Recipe
 from hcapsnet.runs.config import DataRecord, RunConfig
 from hcapsnet.runs.folder import RunFolder
+from hcapsnet.settings import check_names
 
 # Compiling takes tens of seconds, which only a long run on a GPU wins back.
 _IMAGES_THAT_REPAY_COMPILING = 5_000_000

@@ -72,7 +72,7 @@ class Trainer:
         if self.recipe.epochs < begun:
             raise UsageError(f"cannot resume with {self.recipe.epochs} epochs: the run has reached {begun}")
         self.model.load_state_dict(stored["model"])
-        self.kept = copy.deepcopy(stored.get("kept", {}))
+        self.kept = copy.deepcopy(stored["kept"])
         self.step.optimizer.restore(stored["optimizer"])
         if self.processes.is_main:  # the stored totals are the sum over all processes
             self.step.totals.copy_(stored["totals"])

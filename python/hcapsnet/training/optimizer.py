@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hcapsnet.models.base import Model
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 from hcapsnet.training.muon import muon_step, muon_weights
 
 OptimizerState = dict[str, dict[str, Tensor]]  # by parameter name

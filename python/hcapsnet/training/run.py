@@ -21,7 +21,6 @@ from hcapsnet.runs.devices import check_backend, choose_device, describe_device
 from hcapsnet.runs.folder import CHECKPOINT, HISTORY, METRICS, TENSORBOARD, RunFolder
 from hcapsnet.runs.held_out import reload_dataset
 from hcapsnet.runs.schema import CheckpointToResume
-from hcapsnet.training.agreement import agree_on
 from hcapsnet.training.config import (
     TrainConfig,
     check_new_run,
@@ -33,6 +32,7 @@ from hcapsnet.training.log import Log, check_tensorboard
 from hcapsnet.training.loop import Trainer
 from hcapsnet.training.memory import SMALLER_STEP, check_request, check_run
 from hcapsnet.training.processes import Processes, join_processes
+from hcapsnet.training.same_inputs import agree_on
 from hcapsnet.training.saving import Saver
 from hcapsnet.training.warm_start import following, inherit
 
@@ -107,6 +107,8 @@ def _train(request: TrainConfig, processes: Processes, log: Log, cleanup: ExitSt
             cleanup.enter_context(folder.locked())
             _stored_config(replace(request, resume=False), folder)  # a run may have appeared meanwhile
             folder.clear()
+        elif not trainer.finished:
+            folder.remove_derived_files()
         (folder.path / METRICS).unlink(missing_ok=True)
         folder.write_config(config)
         folder.write_history(trainer.progress.history)

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hcapsnet.errors import notice, shortened
 from hcapsnet.limits import is_out_of_memory
 from hcapsnet.models.base import Model
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 from hcapsnet.training import capture
 from hcapsnet.training.augment import DRAW_COLUMNS, augment_images, augment_targets
 from hcapsnet.training.optimizer import Optimizer

@@ -20,7 +20,8 @@ import hcapsnet
 from hcapsnet.cli import arguments, main
 from hcapsnet.data import DataOptions
 from hcapsnet.errors import UsageError
-from hcapsnet.runs.folder import RunFolder, output_file
+from hcapsnet.runs.folder import RunFolder
+from hcapsnet.runs.outputs import REPORT
 from hcapsnet.training import train
 from hcapsnet_ext import routing_path
 
@@ -211,7 +212,7 @@ def test_report_lands_in_the_run_folder(command, learnt_run, tmp_path):
     run = shutil.copytree(learnt_run, tmp_path / "run")
     assert command("report", run).out == f"Wrote {run / 'report.html'}\n"
     assert "bottom/left" in (run / "report.html").read_text(encoding="utf-8")
-    assert output_file(tmp_path / "new", "report.html", [".html"]) == tmp_path / "new" / "report.html"
+    assert REPORT.place(tmp_path / "new") == tmp_path / "new" / "report.html"
 
 
 @pytest.mark.parametrize(("well", "status"), [(True, 0), (False, 1)])

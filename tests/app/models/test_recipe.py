@@ -4,7 +4,7 @@ import torch
 
 from hcapsnet.errors import UsageError
 from hcapsnet.models.hcapsnet_presets import Architecture
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 from hcapsnet.training import augment
 from hcapsnet.training.config import fit_to_device
 

@@ -2,7 +2,7 @@ import pytest
 
 from hcapsnet.errors import UsageError
 from hcapsnet.models.hcapsnet_presets import Architecture
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 
 
 def read(name, value):

@@ -99,8 +99,21 @@ def test_levels_choose_and_order_the_columns(write):
 
 
 def test_written_text_stays_text_and_numbers_stay_numbers():
-    risky = ["=1+1", "+x", "-x", "@SUM(A1)", " =x", "\tx", "007", "1e5", "1/2", "TRUE", "'quoted"]
-    harmless = ["cat", "007.jpg", 'a, "b"', "two\nlines", "猫"]
+    risky = ["=1+1", "+x", "-x", "-1+1", "@SUM(A1)", " =x", "\t=x", "＝1"]
+    harmless = [
+        "cat",
+        "007",
+        "1-2",
+        "-5",
+        "+0.5",
+        "-",
+        "1e3",
+        "TRUE",
+        "'quoted",
+        'a, "b"',
+        "two\nlines",
+        "猫",
+    ]
     stream = io.StringIO()
     write_csv(stream, ["=name", "score"], [[text, -0.5] for text in risky + harmless] + [["x;=1", None]])
     header, *rows = csv.reader(io.StringIO(stream.getvalue()))

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hcapsnet
 from hcapsnet.data import DataOptions
 from hcapsnet.decoding import decode_path
+from hcapsnet.report import write_report
 from hcapsnet.runs.export import export_onnx
 from hcapsnet.runs.folder import RunFolder
-from hcapsnet.studies.report import write_report
 from hcapsnet.training import TrainConfig, train
 from hcapsnet.training.saving import Saver
 from hcapsnet.training.step import Objective

@@ -10,7 +10,7 @@ from hcapsnet.data import Split
 from hcapsnet.decoding import chosen_scores
 from hcapsnet.hierarchy import MISSING, Hierarchy
 from hcapsnet.metrics import LevelMetrics, judge, level_metrics
-from hcapsnet.studies.report.pictures import picture
+from hcapsnet.report.pictures import picture
 
 _MOST_CLASSES_IN_A_TABLE = 120
 _MOST_PIXELS = 1000

@@ -11,8 +11,8 @@ from hcapsnet.cli import main
 from hcapsnet.errors import UsageError
 from hcapsnet.models.base import Output
 from hcapsnet.models.hcapsnet import HCapsNet
+from hcapsnet.report import capsules, write_report
 from hcapsnet.runs.folder import RunFolder
-from hcapsnet.studies.report import capsules, write_report
 from hcapsnet.training import TrainConfig, train
 
 LEVELS = ["$x$ <i>", "_種"]

@@ -10,16 +10,18 @@ from pathlib import Path
 from filelock import FileLock
 
 from hcapsnet import formatting
-from hcapsnet.runs.folder import write_atomically
-from hcapsnet.studies.reproduce import figures
-from hcapsnet.studies.reproduce.catalogue import ROWS, TABLES
-from hcapsnet.studies.reproduce.plots import illustrate
-from hcapsnet.studies.reproduce.study import Study
+from hcapsnet.reproduce import figures
+from hcapsnet.reproduce.catalogue import ROWS, TABLES
+from hcapsnet.reproduce.plots import illustrate
+from hcapsnet.reproduce.study import Study
+from hcapsnet.runs.outputs import OutputKind, write_atomically
 from hcapsnet.tables.writing import write_csv
 
 _CSV_HEADER = ("dataset", "row", "figure", "mean", "deviation", "published", "runs", "budget", "conditions")
+_PAGE = OutputKind("table.md", b"the sample standard deviation over the seeds")
+_SHEET = OutputKind("table.csv", b'"deviation","published","runs"')
 _LEGEND = (
-    "Test figures of the last epoch, in percent unless a column says seconds: the mean ± the sample standard "
+    "These are test figures, in percent unless a column says seconds: the mean ± the sample standard "
     "deviation over the seeds, then the published figure in brackets. The published figures are for the "
     "full budget and the original images."
 )
@@ -62,16 +64,16 @@ def write_table(study: Study, name: str, illustrated: bool = False) -> Path:
     table, flags = TABLES[name], study.budget.describe()
     budget = f"**Reduced or changed budget:** `{flags}`" if flags else "**Full budget.**"
     paragraphs = [f"# {table.title}", budget, f"{_LEGEND} {table.remark}".strip()]
-    study.out.mkdir(parents=True, exist_ok=True)
+    page, sheet = _PAGE.place(study.out / f"{name}.md"), _SHEET.place(study.out / f"{name}.csv")
     with FileLock(study.out / ".tables.lock"):  # commands on several GPUs may share the folder
         lines = {d: [_line(study, d, row) for row in table.rows] for d in _datasets(study, name)}
         for dataset, found in lines.items():
             paragraphs += [f"## {dataset}", _as_markdown(found, table.columns)]
             paragraphs += map(_as_text, dict.fromkeys(text for line in found for text in line.conditions))
             paragraphs += illustrate(study, name, dataset) if illustrated else []
-        write_atomically(study.out / f"{name}.csv", _as_csv(lines, table.columns, flags).encode())
-        write_atomically(study.out / f"{name}.md", ("\n\n".join(paragraphs) + "\n").encode())
-    return study.out / f"{name}.md"
+        write_atomically(sheet, _as_csv(lines, table.columns, flags).encode())
+        write_atomically(page, ("\n\n".join(paragraphs) + "\n").encode())
+    return page
 
 
 def _as_csv(lines: Mapping[str, Sequence[Line]], columns: Sequence[str], flags: str) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from hcapsnet.data import Split
 from hcapsnet.hierarchy import MISSING
 from hcapsnet.models.base import Model
-from hcapsnet.studies.report.pictures import heat_over, picture, strip
+from hcapsnet.report.pictures import heat_over, picture, strip
 
 SWEEP_OFFSETS = tuple(step / 20 for step in range(-5, 6))  # those of Sabour, Frosst and Hinton
 _SWEEP_SIDE = 48

@@ -9,13 +9,13 @@ from hcapsnet.data import Split
 from hcapsnet.decoding import decode_path
 from hcapsnet.errors import UsageError
 from hcapsnet.formatting import some_of
+from hcapsnet.report.capsules import CapsuleViews, CouplingRow, Reconstruction, Sweep
+from hcapsnet.report.curves import History
+from hcapsnet.report.mistakes import Confusion, Mistake, confident_mistakes, confusions
 from hcapsnet.runs.classifier import Classifier, load
 from hcapsnet.runs.config import RunConfig
 from hcapsnet.runs.evaluation import score_split, summarise
 from hcapsnet.runs.folder import METRICS, RunFolder
-from hcapsnet.studies.report.capsules import CapsuleViews, CouplingRow, Reconstruction, Sweep
-from hcapsnet.studies.report.curves import History
-from hcapsnet.studies.report.mistakes import Confusion, Mistake, confident_mistakes, confusions
 
 
 @dataclass
@@ -61,7 +61,7 @@ def examine(label: str, folder: RunFolder, device: torch.device | None = None) -
     if findings.metrics is None:
         findings.metrics = found
     elif findings.metrics["images"] == len(split):
-        findings.metrics = found | findings.metrics  # version 0.1 stored fewer figures
+        findings.metrics = findings.metrics | found
     else:
         findings.warnings.append(
             f"The data has changed. The metrics are of the {findings.metrics['images']:,} test images that "

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from hcapsnet.data import Split, load_test_split
+from hcapsnet.report import plot_by_epoch
+from hcapsnet.reproduce.catalogue import TABLES
+from hcapsnet.reproduce.layers import describe_layers
+from hcapsnet.reproduce.study import Study
 from hcapsnet.runs.classifier import load
-from hcapsnet.runs.folder import RunFolder, write_atomically
-from hcapsnet.studies.report import plot_by_epoch
-from hcapsnet.studies.reproduce.catalogue import TABLES
-from hcapsnet.studies.reproduce.layers import describe_layers
-from hcapsnet.studies.reproduce.study import Study
+from hcapsnet.runs.folder import RunFolder
+from hcapsnet.runs.outputs import write_atomically
 
 
 def illustrate(study: Study, name: str, dataset: str) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hcapsnet.models import DEFAULT_MODEL
-from hcapsnet.models.recipe import Recipe
+from hcapsnet.recipe import Recipe
 
 LEVELS = ("coarse", "medium", "fine")
 

@@ -11,9 +11,9 @@ from PIL import Image
 
 from hcapsnet.cli import main
 from hcapsnet.errors import UsageError
-from hcapsnet.studies.reproduce import figures, study
-from hcapsnet.studies.reproduce.catalogue import ROWS, TABLES
-from hcapsnet.studies.reproduce.study import Study, Trial
+from hcapsnet.reproduce import figures, study
+from hcapsnet.reproduce.catalogue import ROWS, TABLES
+from hcapsnet.reproduce.study import Study, Trial
 from hcapsnet.training.config import check_new_run
 from hcapsnet.training.saving import Saver
 

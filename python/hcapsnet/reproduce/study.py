@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from hcapsnet.data import DataOptions, load_dataset
 from hcapsnet.errors import UsageError
 from hcapsnet.models import model_class
-from hcapsnet.models.recipe import Recipe
-from hcapsnet.models.settings import check_names
+from hcapsnet.recipe import Recipe
+from hcapsnet.reproduce.catalogue import ROWS, Row
 from hcapsnet.runs.devices import check_backend, choose_device
-from hcapsnet.runs.folder import METRICS, RunFolder, write_atomically
-from hcapsnet.studies.reproduce.catalogue import ROWS, Row
+from hcapsnet.runs.folder import METRICS, RunFolder
+from hcapsnet.runs.outputs import write_atomically
+from hcapsnet.settings import check_names
 from hcapsnet.training import TrainConfig, train
 from hcapsnet.training.config import check_new_run
 

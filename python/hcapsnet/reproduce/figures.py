@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hcapsnet.formatting import HIERARCHICAL_METRICS, LEVEL_METRICS
+from hcapsnet.reproduce.catalogue import LEVELS
+from hcapsnet.reproduce.study import TOTAL_SECONDS
 from hcapsnet.runs.folder import RunFolder
-from hcapsnet.studies.reproduce.catalogue import LEVELS
-from hcapsnet.studies.reproduce.study import TOTAL_SECONDS
 
 Figures = dict[str, float]
 

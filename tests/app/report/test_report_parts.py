@@ -10,9 +10,9 @@ from hcapsnet import Hierarchy
 from hcapsnet.data import Split
 from hcapsnet.decoding import decode_path
 from hcapsnet.models.base import Model, Output
-from hcapsnet.studies.report import plot_by_epoch
-from hcapsnet.studies.report.capsules import SWEEP_OFFSETS, CapsuleViews
-from hcapsnet.studies.report.mistakes import confident_mistakes, confusions
+from hcapsnet.report import plot_by_epoch
+from hcapsnet.report.capsules import SWEEP_OFFSETS, CapsuleViews
+from hcapsnet.report.mistakes import confident_mistakes, confusions
 
 ROWS = [["animal", "cat"], ["plant", "oak"], ["animal", "dog"], ["rock"]]
 HIERARCHY = Hierarchy.from_rows(["coarse", "fine"], ROWS)

@@ -9,12 +9,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from hcapsnet.errors import UsageError
 from hcapsnet.formatting import HIERARCHICAL_METRICS, LEVEL_METRICS, percent
+from hcapsnet.report.capsules import SWEEP_OFFSETS
+from hcapsnet.report.curves import plot_by_epoch
+from hcapsnet.report.findings import Findings, examine
+from hcapsnet.report.pictures import svg
 from hcapsnet.runs.devices import choose_device
-from hcapsnet.runs.folder import RunFolder, output_file, write_atomically
-from hcapsnet.studies.report.capsules import SWEEP_OFFSETS
-from hcapsnet.studies.report.curves import plot_by_epoch
-from hcapsnet.studies.report.findings import Findings, examine
-from hcapsnet.studies.report.pictures import svg
+from hcapsnet.runs.folder import RunFolder
+from hcapsnet.runs.outputs import REPORT, write_atomically
 
 _DECODINGS = ("argmax", "path")
 
@@ -38,7 +39,7 @@ def write_report(
         folder.read_checkpoint(verify=False)  # Refuse a wrong folder before the slow work on the others.
     chosen = choose_device(device)
     beside = folders[0].path if len(folders) == 1 else Path()
-    path = output_file(out or beside, "report.html", (".html", ".htm"))
+    path = REPORT.place(out or beside)
     findings = [
         examine(label, folder, chosen) for label, folder in zip(_labels(folders), folders, strict=True)
     ]

@@ -1,3 +1,0 @@
-"""The public name of `hcapsnet.studies.report`."""
-
-from hcapsnet.studies.report import *  # noqa: F403

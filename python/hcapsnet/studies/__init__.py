@@ -1,1 +1,0 @@
-"""Reports and the published experiments. They build on all the rest, and only `cli` imports them."""
