@@ -98,7 +98,7 @@ def launch(
         alive.append(like.new_empty(size, dtype=torch.uint8))
         return alive[-1].data_ptr()
 
-    if results and plans.has_a_say(like):
+    if results and plans.is_tuning(like):
 
         def run_plan(number: int) -> None:
             problem.plan, held = number, len(alive)

@@ -56,6 +56,8 @@ def _using(settings: _Settings) -> Iterator[None]:
 def tuning(enabled: bool = True) -> AbstractContextManager[None]:
     """In this context each new shape's plans are timed, and the fastest runs. Winners are remembered on disk.
 
+    A plan can win only if its results agree with the default plan's. If one of a shape's first results is
+    all zeros or not finite, they cannot be compared, and the default runs for the rest of the process.
     Nothing is timed during a graph capture, and in torch's deterministic mode the default plan runs.
     """
     return _using(_settings._replace(tunes=enabled))
@@ -78,8 +80,8 @@ def by_rule() -> AbstractContextManager[None]:
     return _using(_DEFAULTS)
 
 
-def has_a_say(tensor: Tensor) -> bool:
-    """Whether a launch on this tensor has to ask `choose`."""
+def is_tuning(tensor: Tensor) -> bool:
+    """Whether plans are being timed, forced or listed, so that a launch on this tensor must call `choose`."""
     return _settings != _DEFAULTS and _is_on_gpu(tensor)
 
 
@@ -107,23 +109,25 @@ def _winner(launch: Pass) -> str | None:
             try:
                 seconds = _time_plans(launch)
             except (torch.OutOfMemoryError, MemoryError):
-                _winners[key] = next(iter(launch.plans))  # for this process alone
-            else:
-                if seconds:
-                    default, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
-                    _winners[key] = (
-                        best if seconds[best] < (1 - _REQUIRED_GAIN) * seconds[default] else default
-                    )
-                    _write(file, {"winner": _winners[key], "seconds": seconds, "problem": key})
+                seconds = {}
+            _winners[key] = default = next(iter(launch.plans))
+            # Without timings the default stays for this process alone. To try again at the next call
+            # would wait for the GPU, which the rehearsal of a graph's capture forbids.
+            if seconds:
+                best = min(seconds, key=seconds.__getitem__)
+                if seconds[best] < (1 - _REQUIRED_GAIN) * seconds[default]:
+                    _winners[key] = best
+                _write(file, {"winner": _winners[key], "seconds": seconds, "problem": key})
     return _winners.get(key)
 
 
 def _time_plans(launch: Pass) -> dict[str, float]:
-    """Seconds for each plan that agrees with the default. Empty if the results give nothing to compare."""
+    """Seconds for each plan that agrees with the default. Empty if any result gives nothing to compare."""
     (default, number), *others = launch.plans.items()
     seconds = {default: _seconds(launch, number)}
     expected = [result.clone() for result in launch.results]
-    if not all(result.isfinite().all() for result in expected):
+    # A wrong kernel turns zeros into zeros too.
+    if not all(result.isfinite().all() and result.any() for result in expected):
         return {}
     for name, number in others:
         for result in launch.results:

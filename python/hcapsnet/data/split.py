@@ -107,7 +107,7 @@ class Split:
 
         counts = torch.zeros(256, dtype=torch.float64)
         for batch in self.batches(torch.arange(0, len(self), stride).split(_IMAGES_AT_ONCE)):
-            counts += torch.bincount(batch.images.flatten(), minlength=256)
+            counts += torch.bincount(batch.images.flatten(), minlength=256).cpu()
         values, shares = torch.arange(256, dtype=torch.float64) / 255, counts / counts.sum()
         mean = float(shares @ values)
         return PixelMoments(mean, max(float(shares @ (values - mean) ** 2) ** 0.5, 1 / 255))

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,7 +18,7 @@ from hcapsnet.limits import is_out_of_memory
 from hcapsnet.models.base import Model
 from hcapsnet.recipe import Recipe
 from hcapsnet.training import capture
-from hcapsnet.training.augment import DRAW_COLUMNS, augment_images, augment_targets
+from hcapsnet.training.augment import augment_images, augment_targets, draw
 from hcapsnet.training.optimizer import Optimizer
 from hcapsnet.training.processes import Processes
 
@@ -31,6 +32,21 @@ class StepInputs(NamedTuple):
     targets: Tensor  # [B, all classes + levels], as `augment_targets` takes them
     draws: Tensor  # [B, DRAW_COLUMNS]
     learning_rate: Tensor  # a scalar
+
+
+def _warm_up_batch(model: Model, recipe: Recipe, size: int) -> StepInputs:
+    """Random images and labels. Tuning compares the plans' gradients, so these must not be zero."""
+    rng, sizes = np.random.default_rng(0), model.hierarchy.sizes
+    pixels = torch.from_numpy(rng.integers(0, 256, (size, *model.image_shape), dtype=np.uint8))
+    labels = np.full((size, len(sizes)), -1)
+    labels[:, -1] = rng.integers(sizes[-1], size=size)
+    levels = model.hierarchy.targets(torch.from_numpy(labels))
+    return StepInputs(
+        pixels.contiguous(memory_format=torch.channels_last),
+        torch.cat([*levels, torch.ones(size, len(sizes))], dim=1),
+        draw(recipe, size, model.image_shape[1:], rng),
+        torch.zeros(()),
+    )
 
 
 class Totals(NamedTuple):
@@ -85,14 +101,8 @@ class TrainingStep:
         device, sizes = processes.device, model.hierarchy.sizes
         # Summed loss, steps, then for each level the right answers, then the labelled samples.
         self.totals = torch.zeros(2 + 2 * len(sizes), dtype=torch.float64, device=device)
-        batch = recipe.batch_size // processes.count
-        pixels = torch.zeros(batch, *model.image_shape, dtype=torch.uint8, device=device)
-        self._buffers = StepInputs(
-            pixels.contiguous(memory_format=torch.channels_last),
-            torch.zeros(batch, sum(sizes) + len(sizes), device=device),
-            torch.zeros(batch, DRAW_COLUMNS, device=device),
-            torch.zeros((), device=device),
-        )
+        batch = _warm_up_batch(model, recipe, recipe.batch_size // processes.count)
+        self._buffers = StepInputs(*(tensor.to(device) for tensor in batch))
         self._objective = Objective(model, recipe)
         # What is asked for, until `prepare` finds that it cannot be done.
         self.compiled = bool(recipe.compile)

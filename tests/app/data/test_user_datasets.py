@@ -232,6 +232,7 @@ def test_batches_arrive_on_the_gpu(nested, monkeypatch, memory_gb, free, residen
     on_cpu = load_dataset(nested, DataOptions(memory_gb=memory_gb)).train
     on_gpu = on_cpu.to("cuda")
     assert on_gpu.resident == resident
+    assert on_gpu.moments() == on_cpu.moments()
     for images, labels in on_gpu.batches([[3, 1], torch.tensor([3, 1], device="cuda")]):
         assert images.is_cuda and torch.equal(images.cpu(), on_cpu.images([3, 1]))
         assert labels.is_cuda and torch.equal(labels.cpu(), on_cpu.labels[[3, 1]])

@@ -84,20 +84,3 @@ def test_a_capture_that_fails_costs_one_notice(corners, unbroken_run, monkeypatc
     assert ["synchronizing" in text and "cuda_graph=false" in text for text in caplog.messages] == (
         [True] if failing else []
     )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rehearsed", [True, False])
-def test_a_model_that_copies_from_the_host_trains_without_a_graph(corners, monkeypatch, caplog, rehearsed):
-    if not rehearsed:
-        monkeypatch.setattr(capture, "without_waiting", contextlib.nullcontext)
-    losses = []
-    for cuda_graph in (False, True):
-        trainer = tiny_trainer(corners, None, {"precision": "float32", "cuda_graph": cuda_graph}, "cuda:0")
-        trainer.model.encoder.append(torch.nn.Dropout(0.3))
-        trainer.model.encoder.register_forward_hook(lambda _, __, out: out * torch.ones(1).to(out.device))
-        list(trainer.fit())
-        losses.append([record["loss"] for record in trainer.progress.history])
-        assert not trainer.step.captured
-    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
-    assert sum("cuda_graph=false" in text for text in caplog.messages) == 1

@@ -91,6 +91,13 @@ def test_bfloat16_stays_close_to_float32(corners, tmp_path, device):
     assert half == pytest.approx(full, rel=0.03)
 
 
+def test_warming_up_gives_every_parameter_a_gradient(corners, tmp_path):
+    """Tuning can compare the plans only by gradients that are not zero."""
+    trainer = tiny_trainer(corners, tmp_path, {"crop": 0.5})
+    trainer.step.warm_up(1)
+    assert [name for name, weight in trainer.model.named_parameters() if not weight.grad.any()] == []
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_warming_up_changes_nothing(corners, tmp_path, optimizer):
     plain, warmed = (tiny_trainer(corners, tmp_path, {"optimizer": optimizer}) for _ in range(2))

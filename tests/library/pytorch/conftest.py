@@ -8,7 +8,7 @@ import torch
 from small_models import SMALL_MODELS
 
 from hcapsnet_ext import SlowPathWarning
-from hcapsnet_ext.runtime import backend, binary
+from hcapsnet_ext.runtime import backend, binary, devices
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +25,8 @@ def fresh_start(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """A list that gains "forward", "backward" or "vote_products" at every entry into the compiled module."""
+    for index in range(torch.cuda.device_count()):
+        devices.obstacle("cuda", index)  # the first-use check, whose launches are not the test's
     seen, run = [], binary.run
 
     def record(kernel, problem, *more):

@@ -1,4 +1,4 @@
-"""Streams, devices and graphs. All but the first test need a GPU."""
+"""Streams, devices and graphs. All but the first two tests need a GPU."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -7,8 +7,8 @@ import pytest
 import torch
 from small_models import DenseWithOptions, Squash, assert_near, assert_same, one_step, step
 
-from hcapsnet_ext import dynamic_routing
-from hcapsnet_ext.runtime import binary
+from hcapsnet_ext import dynamic_routing, squash
+from hcapsnet_ext.runtime import binary, devices
 
 LONG_PAUSE = 200_000_000  # GPU clock cycles
 
@@ -36,6 +36,24 @@ def test_a_launch_gets_its_devices_stream_and_restores_the_current_device(monkey
     with pytest.raises(RuntimeError, match="launch failed"):
         binary.run("squash", None, 1, None)
     assert (seen, current) == ([(1, 1, 101)], [0])
+
+
+def test_launches_leaves_out_each_gpus_first_use_check(monkeypatch, request):
+    checked = []
+
+    def check(device):
+        checked.append(device.index)
+        squash(torch.ones(2, 4), backend="native")
+        return "", True
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(devices, "_verdicts", {})
+    monkeypatch.setattr(devices, "loading_obstacle", lambda _: ("", False))
+    monkeypatch.setattr(devices, "_is_capturing", lambda _: False)
+    monkeypatch.setattr(devices, "failed_check", check)
+    launches = request.getfixturevalue("launches")
+    assert [devices.obstacle("cuda", index) for index in (0, 1)] == ["", ""]
+    assert (checked, launches) == ([0, 1], [])
 
 
 @pytest.mark.gpu

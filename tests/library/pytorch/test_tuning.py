@@ -24,6 +24,7 @@ def cache(monkeypatch, tmp_path):
 @pytest.fixture
 def gpu(monkeypatch, cache):
     gpu = SimpleNamespace(name="H100", is_capturing=False, timed=[], fastest=0.5, broken=None, error=None)
+    gpu.spoil = lambda results: None  # changes what the fastest plan wrote
 
     def seconds(launch, number):
         (name,) = (name for name in launch.plans if launch.plans[name] == number)
@@ -32,6 +33,8 @@ def gpu(monkeypatch, cache):
             raise gpu.error
         if name != gpu.broken:
             launch.run(number)
+        if name == FASTEST:
+            gpu.spoil(launch.results)
         return gpu.fastest if name == FASTEST else 1.0
 
     host_shim.use_cuda_sources(monkeypatch)
@@ -92,13 +95,48 @@ def test_a_plan_with_wrong_results_cannot_win(gpu):
         assert plan_that_runs() == DEFAULT
 
 
-def test_nothing_is_decided_on_nan(gpu, cache):
+def backward_winners(cache):
+    entries = [json.loads(file.read_text()) for file in cache.iterdir()]
+    return [entry["winner"] for entry in entries if "grad_u" in entry["problem"]]
+
+
+def multiply_gradients(results):
+    if len(results) == 2:  # the forward pass has one result
+        for result in results:
+            result *= -5
+
+
+def test_a_plan_with_wrong_gradients_cannot_win(gpu, cache):
+    gpu.spoil = multiply_gradients
+    with plans.tuning(), pytest.warns(match=f"plan {FASTEST} is left out"):
+        CASE.run(CASE.tensors(torch.float32))
+    assert backward_winners(cache) == [DEFAULT]
+
+
+def test_wrong_gradients_do_not_hide_behind_zeros(gpu, cache):
+    gpu.spoil = multiply_gradients
     tensors = CASE.tensors(torch.float32)
-    tensors["u"][0] = torch.nan
     with plans.tuning():
+        CASE.run({**tensors, "grad_v": torch.zeros_like(tensors["grad_v"])})
+        timed = len(gpu.timed)
         CASE.run(tensors)
-        assert not cache.exists()
-        assert plan_that_runs() == FASTEST
+    assert backward_winners(cache) == []
+    assert list(plans._winners.values()) == [FASTEST, DEFAULT]
+    assert len(gpu.timed) == timed  # timing again would wait for the GPU
+
+
+@pytest.mark.parametrize("useless", [0.0, torch.nan, torch.inf])
+@pytest.mark.parametrize("position", [0, 1])
+def test_one_result_that_cannot_be_compared_keeps_the_default(gpu, cache, useless, position):
+    results = [torch.empty(3), torch.empty(3)]
+
+    def run(number):
+        results[position].fill_(useless)
+        results[1 - position].fill_(1)
+
+    with plans.tuning():
+        assert plans.choose(plans.Pass({DEFAULT: 1, FASTEST: 2}, "a pass", run, results)) == 1
+    assert gpu.timed == [DEFAULT] and not cache.exists()
 
 
 def test_without_memory_to_time_the_default_runs(gpu, cache):
