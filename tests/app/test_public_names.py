@@ -39,6 +39,7 @@ PICKLED = {
 }
 # Each part may import those before it.
 PARTS = [
+    "__version__",
     "errors",
     "formatting",
     "limits",
@@ -96,7 +97,7 @@ def test_the_manual_lists_the_public_names_and_only_such_as_exist():
             pkgutil.resolve_name(f"{module}:{name}")
 
 
-@pytest.mark.parametrize("part", PARTS[3:])
+@pytest.mark.parametrize("part", PARTS[4:])
 def test_imports_run_one_way(part):
     imported = set()
     root = Path(hcapsnet.__file__).parent

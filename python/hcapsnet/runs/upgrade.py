@@ -33,7 +33,13 @@ def metrics(stored: dict[str, Any]) -> dict[str, Any]:
     """The content of metrics.json, in which a figure that was not measured becomes None."""
     for decoding in stored["decodings"].values():
         decoding["levels"] = {name: {"images": None, **level} for name, level in decoding["levels"].items()}
-    leaves = {"images": 0, "accuracy": None, "mean_recall": None, "severity": None, "classes": []}
+    leaves: dict[str, Any] = {
+        "images": 0,
+        "accuracy": None,
+        "mean_recall": None,
+        "severity": None,
+        "classes": [],
+    }
     leaves |= stored.get("leaves", {})
     return {"thresholds": None, "kept_epoch": stored["epochs"], "skipped": [], **stored, "leaves": leaves}
 
