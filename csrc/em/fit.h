@@ -34,6 +34,19 @@ struct OneOutput {
   HCAPS_INLINE static T as_value(Bits integer) { return integer; }
 };
 
+// The weighted sums of x and x^2, where x = vote - origin. They are taken from the origin as it was rounded:
+// where one vote dominates, the variance is tiny, and the gradients magnify any other difference by 1 /
+// variance.
+template <class Value>
+struct Moments {
+  Value origin, first, second;
+
+  HCAPS_INLINE Moments about(Value other, Value count) const {
+    const Value step = origin - other, moved = first + count * step;
+    return {other, moved, second + step * (first + moved)};
+  }
+};
+
 template <class T, class Outputs = OneOutput<T>>
 struct OutputFit {
   using Value = typename Outputs::Value;
@@ -46,21 +59,21 @@ struct OutputFit {
   int first, record = 0;  // the first output's place in its record, and that record's in the window
   Outputs outputs{};
 
-  // On entry the Gaussian has the count, the mean vote as its centre and the squares about it as its
-  // residual.
+  // On entry the Gaussian has the count, and its centre, residual and curvature hold the votes' Moments about
+  // a point near their mean.
   HCAPS_INLINE void forward() const {
     const Gaussian<T> fit = history.gaussian(r, window, record);
     const T epsilon = problem.epsilon, floor = problem.variance_floor;
     const Value count = row(fit.count), share = 1 / (count + epsilon);
     LongProduct variances;
     for (int e = 0; e < problem.components(); e++) {
-      const Value mean = row(fit.centre, e);
-      const Value centre = count > epsilon ? mean - mean * (epsilon * share) : mean * (count * share);
-      // From the centre as it was rounded: a variance near its floor magnifies any other difference.
-      const Value shortfall = mean - centre;
-      const Value variance = (row(fit.residual, e) + count * shortfall * shortfall) * share + floor;
+      const Moments<Value> given{row(fit.centre, e), row(fit.residual, e), row(fit.logit.curvature, e)};
+      const Value centre = count > epsilon ? given.origin + (given.first - epsilon * given.origin) * share
+                                           : (count * given.origin + given.first) * share;
+      const Moments<Value> moments = given.about(centre, count);
+      const Value variance = (moments.second < T(0) ? Value{} : moments.second) * share + floor;
       row(fit.centre, e) = centre;
-      row(fit.residual, e) = count * shortfall;
+      row(fit.residual, e) = moments.first;
       row(fit.logit.curvature, e) = T(-0.5) / variance;
       variances.multiply(variance);
     }

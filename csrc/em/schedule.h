@@ -2,7 +2,7 @@
 //
 //   logits(r)            l_r = the quadratic of Gaussian r - 1
 //   couple(r)            c_r = softmax(l_r)
-//   fit(r)               the weights a c_r give a count, a mean and the squares about it; then OutputFit
+//   fit(r)               the weights a c_r give a count and the votes' Moments; then OutputFit
 //   fit_backward(r)      sums of grad_l_(r+1) times 1, x and x^2; then OutputFit gives the quadratic g_r
 //   grad_weights(r)      grad_w_r = g_r(vote)
 //   couple_backward(r)   grad_a += sum of c_r grad_w_r;  grad_l_r = a c_r (grad_w_r - that sum)

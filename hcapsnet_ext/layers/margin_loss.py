@@ -16,14 +16,16 @@ from hcapsnet_ext.runtime.precision import widen
 from hcapsnet_ext.runtime.tracing import fx_leaf
 
 _OPTIONS = ("m_plus", "m_minus", "down_weight", "reduction", "ignore_index")
+_LABEL_SLACK = 0.01
 
 
 class MarginLoss(nn.Module):
     """Σ_k T_k · max(0, m_plus - L_k)² + down_weight · (1 - T_k) · max(0, L_k - m_minus)² for each sample.
 
     The input is the capsules' lengths L [B, K], or the capsules [B, K, E] themselves. The target is class
-    indices [B], or one-hot, multi-hot or soft labels T [B, K]. ``reduction`` runs over the samples:
-    "mean", "sum" or "none". Half-precision input gives a float32 loss.
+    indices [B], or one-hot, multi-hot or soft labels T [B, K]. A label outside 0 to 1 gives NaN.
+    ``reduction`` runs over the samples: "mean", "sum" or "none".
+    Half-precision input gives a float32 loss.
 
     As in `torch.nn.CrossEntropyLoss`, a sample counts as much as its class's ``weight`` [K], and not at all
     if its class index is ``ignore_index``; the mean divides by the sum of these counts.
@@ -85,7 +87,10 @@ def _margin_loss(
         present = torch.zeros_like(lengths).scatter(-1, (target.long() * is_kept)[..., None], 1.0)
         lengths, counts = torch.where(is_kept[..., None], lengths, 0), is_kept.to(lengths.dtype)
     else:
-        present, counts = target.to(lengths.dtype), torch.ones_like(lengths[:, 0])
+        present = target.to(lengths.dtype)
+        # NaN, since an error would have to wait for a GPU. The slack is for the rounding of mixed labels.
+        is_label = (present >= -_LABEL_SLACK) & (present <= 1 + _LABEL_SLACK)
+        counts = torch.where(is_label.all(-1), torch.ones_like(lengths[:, 0]), torch.nan)
     if weight is not None:
         # The mean weight of a sample's classes, or of all classes if it has none.
         shares = present + (present.sum(-1, keepdim=True) == 0)

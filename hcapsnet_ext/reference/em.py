@@ -43,7 +43,7 @@ def input_weights(variant: str, a: Tensor) -> Tensor:
         return a
     epsilon = VARIANTS[variant].epsilon
     # Two forms of one number: each has the accurate derivative on its side.
-    return torch.where(a < epsilon, a / (a + epsilon), 1 - epsilon / (a + epsilon))
+    return torch.where(a < epsilon, a / (a.clamp(min=0) + epsilon), 1 - epsilon / (a + epsilon))
 
 
 def coordinates(variant: str, height: int, width: int, row: int, components: int, like: Tensor) -> Tensor:
@@ -153,6 +153,7 @@ def _fit_mixture(
     floor = epsilon if variance_floor is None else variance_floor
     inputs, outputs = votes.shape[-3:-1]
     a = input_weights(variant, widen(a))[..., None]
+    a = a * torch.where(a < 0, math.nan, torch.ones_like(a))  # a negative activation has no meaning
     over_windows = over_windows if windows_compete else None
     coupling: Tensor | float = first_coupling(variant, outputs)
     if windows_compete:

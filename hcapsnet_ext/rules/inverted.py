@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm
 
 from hcapsnet_ext import reference
 from hcapsnet_ext.functional import agreement, softmax_coupling, vote_transform
@@ -31,8 +31,14 @@ def _route(
     for _ in range(iterations):
         if v is not None:
             c = softmax_coupling(agreement(u, weight, v * v.shape[-1] ** -0.5, matrix_pose=matrix_pose))
-        v = layer_norm(vote_transform(u, weight, c, matrix_pose=matrix_pose), gain.shape, gain, shift)
+        v = _normalised(vote_transform(u, weight, c, matrix_pose=matrix_pose), gain, shift)
     return (v, c.expand(*u.shape[:-1], outputs)) if return_coupling else v
+
+
+def _normalised(s: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """Not torch's layer_norm, whose third derivative is wrong."""
+    centred = s - s.mean(-1, keepdim=True)
+    return torch.addcmul(shift, centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt(), gain)
 
 
 def check_out_dim(name: str, out_dim: int) -> None:

@@ -19,7 +19,9 @@ from hcapsnet_ext.runtime.tracing import fx_leaf
 def _route(
     u: Tensor, a: Tensor, weight: Tensor | None, route_weight: Tensor, bias: Tensor, *, return_coupling: bool
 ) -> Any:
-    c = softmax_coupling(torch.einsum("...id,ijd->...ij", u, route_weight) + bias)
+    logits = torch.einsum("...id,ijd->...ij", u, route_weight)
+    # That softmax takes a row of -inf for a masked input, but an infinite input must give NaN.
+    c = softmax_coupling(logits + bias + 0 * logits[..., :1].detach())
     shares = a[..., None] * c
     received = shares.sum(-2)
     v = None if weight is None else vote_transform(u, weight, shares) / as_divisor(received)[..., None]

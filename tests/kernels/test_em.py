@@ -208,6 +208,25 @@ def test_five_iterations(path, case, variant, dtype):
     assert_accurate(case.where(variant=variant, iterations=5).run, case.tensors(dtype, path.device))
 
 
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_faint_vote_beside_a_strong_one_shares_the_variances_gradient(path, backend):
+    u = torch.tensor([[10.0], [11.0]], device=path.device, requires_grad=True)
+    a, weight, beta = u.new_tensor([1, 1e-7]), u.new_ones(2, 1, 1, 1), u.new_zeros(1)
+    em_routing(u, a, weight, beta, beta, 1, backend=backend)[1].backward()
+    torch.testing.assert_close(u.grad.cpu(), torch.tensor([[0.0061], [-0.0061]]), rtol=0.01, atol=0)
+
+
+@each_form
+@each_variant
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_one_negative_activation_gives_nan_in_its_sample(path, case, variant, backend):
+    tensors = case.tensors(device=path.device)
+    tensors["a"][1].view(-1)[0] = -1e-3
+    results = case.where(variant=variant, iterations=1).run(tensors, backend)
+    for name in ("v", "act", "grad_u"):
+        assert results[name][1].isnan().any() and results[name][::2].isfinite().all(), name
+
+
 def test_float16_votes_whose_squares_overflow(path):
     tensors = DENSE.tensors(torch.float16, path.device)
     tensors["u"] *= 1000

@@ -15,7 +15,7 @@ struct EmPart {
   using V = Vector<T>;
   static constexpr int kSide = Side;
   static constexpr int kMostComponents = Side ? Side * Side : kMaxCapsuleDim;
-  // A band has as many rows of a pose as leave two sums for each component in registers.
+  // A band has as many rows of a pose as leave three numbers for each component in registers.
   static constexpr int kBandRows = !Side ? 0 : kVectorBytes == 64 ? 2 : 1;
   static constexpr int kMostInBand = Side ? kBandRows * Side : kMaxCapsuleDim;
 
@@ -63,6 +63,7 @@ struct EmPart {
   // A window at one vector of outputs. The loops take it by value, so that no store can seem to change it.
   struct View {
     using Part = EmPart;
+    static constexpr bool kKeepsVotes = false;
 
     const EmPart& part;
     Index window;
@@ -91,7 +92,7 @@ struct EmPart {
     HCAPS_INLINE V vote_weights(const T* couplings, Index input) const {
       const T a = activation(input);
       return couplings                      ? a * read(couplings, input)
-             : lane_numbers<T>() < T(lanes) ? splat(a * first_coupling(input))
+             : lane_numbers<T>() < T(lanes) ? splat(EmProblem::first_weight(a, first_coupling(input)))
                                             : V{};
     }
 

@@ -74,26 +74,8 @@ void write_grad_weights(const View& view, int r) {
                         history.gradient(r, view.window, view.vector), history.grad_plane(r, view.window));
 }
 
-// West's update of a mean and the squares about it. No sum of squares is ever subtracted from another, so
-// votes that are large and close together keep their variance.
-template <class V>
-struct WestStep {
-  V share, scatter;
-
-  WestStep() {}
-  HCAPS_INLINE WestStep(V& count, V weight) {
-    const V before = count;
-    count += weight;
-    share = count == V{} ? V{} : weight / count;
-    scatter = before * share;
-  }
-  HCAPS_INLINE void add(V value, V& mean, V& squares) const {
-    const V distance = value - mean;
-    mean += share * distance;
-    squares += scatter * distance * distance;
-  }
-};
-
+// Each chain is walked twice, for the mean of all votes so far and then for the Moments about it. So no large
+// sum is subtracted from another, and votes that are large and close together keep their variance.
 template <class View, class Part = typename View::Part>
 HCAPS_NOINLINE void fit_outputs(const View view, int r) {
   using T = typename Part::T;
@@ -101,28 +83,59 @@ HCAPS_NOINLINE void fit_outputs(const View view, int r) {
   const Part& part = view.part;
   const T* couplings = part.couplings(r, view.window);
   const Gaussian<T> fit = part.history.gaussian(r, view.window, view.vector);
-  V total{}, *means = vectors(fit.centre), *squares = vectors(fit.residual);
-  part.each_component([&](int e) HCAPS_LAMBDA { means[e] = squares[e] = V{}; });
+  V total{}, *origins = vectors(fit.centre), *firsts = vectors(fit.residual),
+             *seconds = vectors(fit.logit.curvature);
+  part.each_component([&](int e) HCAPS_LAMBDA { origins[e] = firsts[e] = seconds[e] = V{}; });
 
-  for (Index first = 0; first < view.inputs; first += kEmChain) {
-    const int length = smaller(kEmChain, view.inputs - first);
-    WestStep<V> steps[kEmChain];
-    V count{};
+  for (Index start = 0; start < view.inputs; start += kEmChain) {
+    const int length = smaller(kEmChain, view.inputs - start);
+    V weights[kEmChain], count{};
     for (int n = 0; n < length; n++) {
-      steps[n] = {count, view.vote_weights(couplings, first + n)};
+      count += weights[n] = view.vote_weights(couplings, start + n);
     }
-    const WestStep<V> merge(total, count);
+    const V before = total;
+    total += count;
+    const V share = 1 / (total + T(1e-30));  // far below any epsilon
+
     for (int row = 0; row < part.rows(); row += part.band_rows()) {
-      V mean[Part::kMostInBand], square[Part::kMostInBand];
-      part.each_in_band([&](int e) HCAPS_LAMBDA { mean[e] = square[e] = V{}; });
+      const int at = row * part.out_dim();
+      V buffer[View::kKeepsVotes ? 1 : kEmChain * Part::kMostInBand];
+      const auto votes_of = [&](int n) HCAPS_LAMBDA {
+        if constexpr (View::kKeepsVotes) {
+          return view.kept_votes(start + n, row);
+        } else {
+          return buffer + n * part.band_rows() * part.out_dim();
+        }
+      };
+      V mean[Part::kMostInBand], first[Part::kMostInBand], second[Part::kMostInBand];
+      part.each_in_band([&](int e) HCAPS_LAMBDA { mean[e] = V{}; });
       for (int n = 0; n < length; n++) {
-        const WestStep<V> step = steps[n];
-        view.template each_vote<Part::kBandRows>(
-            first + n, row, [&](int e, V vote) HCAPS_LAMBDA { step.add(vote, mean[e], square[e]); });
+        const V weight = weights[n];
+        view.template each_vote<Part::kBandRows>(start + n, row, [&](int e, V vote) HCAPS_LAMBDA {
+          mean[e] += weight * vote;
+          if constexpr (!View::kKeepsVotes) {
+            votes_of(n)[e] = vote;
+          }
+        });
       }
-      part.each_in_band([&, at = row * part.out_dim()](int e) HCAPS_LAMBDA {
-        merge.add(mean[e], means[at + e], squares[at + e]);
-        squares[at + e] += square[e];
+      part.each_in_band([&](int e) HCAPS_LAMBDA {
+        mean[e] = (before * origins[at + e] + mean[e]) * share;
+        first[e] = second[e] = V{};
+      });
+      for (int n = 0; n < length; n++) {
+        const V weight = weights[n], *votes = votes_of(n);
+        part.each_in_band([&](int e) HCAPS_LAMBDA {
+          const V x = votes[e] - mean[e], weighted = weight * x;
+          first[e] += weighted;
+          second[e] += weighted * x;
+        });
+      }
+      part.each_in_band([&](int e) HCAPS_LAMBDA {
+        const auto earlier =
+            Moments<V>{origins[at + e], firsts[at + e], seconds[at + e]}.about(mean[e], before);
+        origins[at + e] = mean[e];
+        firsts[at + e] = earlier.first + first[e];
+        seconds[at + e] = earlier.second + second[e];
       });
     }
   }

@@ -93,12 +93,17 @@ class EmWindow {
   // A pass's first sweep forms the votes, and its arithmetic hides their stores.
   template <bool Forms>
   struct View : Part::View {
+    static constexpr bool kKeepsVotes = true;
     V* votes;
+
+    HCAPS_INLINE V* kept_votes(Index input, int first_row) const {
+      return as_base(votes + input * this->part.components() + first_row * this->part.out_dim());
+    }
 
     template <int Rows, class Visit>
     HCAPS_INLINE void each_vote(Index input, int first_row, Visit visit) const {
       const Part& part = this->part;
-      V* own = as_base(votes + input * part.components() + first_row * part.out_dim());
+      V* own = kept_votes(input, first_row);
       if constexpr (Forms) {
         Part::View::template each_vote<Rows>(input, first_row,
                                              [&](int n, V vote) HCAPS_LAMBDA { visit(n, own[n] = vote); });

@@ -36,7 +36,8 @@ struct EmPackKernel : Bounds<kEmThreads> {
     }
     if (index < problem.batch * problem.sample_inputs()) {
       const T coupling = problem.coupling_among<T>(Holders(problem, index).count());
-      write_memory(arguments.first_weights + index, read_memory(numbers<T>(problem.a) + index) * coupling);
+      write_memory(arguments.first_weights + index,
+                   EmProblem::first_weight(read_memory(numbers<T>(problem.a) + index), coupling));
     }
   }
 };

@@ -40,10 +40,12 @@ struct EmQuadraticKernel : Bounds<kEmThreads, 4> {
         T sum = 0;
         unrolled<Votes::kRows>([&](int n) {
           const Quad<T> votes = former.votes(input, first_row + n, e_quad, block);
+          T row_sum = 0;  // short chains: a logit's absolute error becomes its coupling's relative error
           unrolled<4>([&](int e) {
             const T x = votes[e] - centre[n][e];
-            sum += (slope[n][e] + curvature[n][e] * x) * x;
+            row_sum += (slope[n][e] + curvature[n][e] * x) * x;
           });
+          sum += row_sum;
         });
         T* target = plane + former.pair(input);
         write_memory(target, sum + (first_row || e_quad ? read_memory(target) : constant));
@@ -72,8 +74,9 @@ struct TeamOutput {
   HCAPS_DEVICE T sum(T value) const { return team.reduce(value, Add{}); }
 };
 
-// A count, a mean and the squares about it, by West's update: no sum of squares is ever subtracted from
-// another, so votes that are large and close together keep their variance.
+// A count and the votes' Moments, by West's update: no sum of squares is ever subtracted from another, so
+// votes that are large and close together keep their variance. The mean is held as an offset from the
+// heaviest vote so far, since it may differ from that vote by less than one rounding.
 template <class T, bool Usual>
 struct EmFitKernel : Bounds<kMostEmWarps * kWarp> {
   HCAPS_DEVICE static void run(const EmArguments<T>& arguments) {
@@ -85,18 +88,22 @@ struct EmFitKernel : Bounds<kMostEmWarps * kWarp> {
     const T* couplings = r ? arguments.history.couplings(r, output.window) : nullptr;
 
     former.each_slice([&](int first_row, int e_quad) {
-      T count = 0;
-      Quad<T> mean[Votes::kRows] = {}, squares[Votes::kRows] = {};
+      T count = 0, heaviest = 0;
+      Quad<T> anchor[Votes::kRows] = {}, offset[Votes::kRows] = {}, squares[Votes::kRows] = {};
       former.each_input(output.window, output.team.rank, output.team.size, [&](const EmInput& input) {
         const auto block = former.block(input, e_quad, 0);
         const T weight = former.vote_weight(r, couplings, input), before = count;
         count += weight;
-        const T share = count == 0 ? 0 : weight / count, scatter = before * share;
+        const bool leads = weight > heaviest;
+        heaviest = leads ? weight : heaviest;
+        const T step = count == 0 ? 0 : (leads ? -before : weight) / count,
+                scatter = leads ? -step * weight : step * before;
         unrolled<Votes::kRows>([&](int n) {
           const Quad<T> votes = former.votes(input, first_row + n, e_quad, block);
           unrolled<4>([&](int e) {
-            const T distance = votes[e] - mean[n][e];
-            mean[n][e] += share * distance;
+            const T distance = votes[e] - anchor[n][e] - offset[n][e];
+            anchor[n][e] = leads ? votes[e] : anchor[n][e];
+            offset[n][e] = (leads ? 0 : offset[n][e]) + step * distance;
             squares[n][e] += scatter * distance * distance;
           });
         });
@@ -104,14 +111,17 @@ struct EmFitKernel : Bounds<kMostEmWarps * kWarp> {
 
       const T total = output.sum(count), share = total == 0 ? 0 : count / total;
       unrolled<Votes::kRows>([&](int n) {
+        Quad<T> origin, first, second;
         unrolled<4>([&](int e) {
-          const T common = output.sum(share * mean[n][e]), distance = mean[n][e] - common;
-          squares[n][e] = output.sum(squares[n][e] + count * distance * distance);
-          mean[n][e] = common;
+          origin[e] = output.sum(share * (anchor[n][e] + offset[n][e]));
+          const T distance = anchor[n][e] - origin[e] + offset[n][e];
+          first[e] = output.sum(count * distance);
+          second[e] = output.sum(squares[n][e] + count * distance * distance);
         });
         if (output.writes) {
-          former.write(fit.centre, first_row + n, e_quad, mean[n]);
-          former.write(fit.residual, first_row + n, e_quad, squares[n]);
+          former.write(fit.centre, first_row + n, e_quad, origin);
+          former.write(fit.residual, first_row + n, e_quad, first);
+          former.write(fit.logit.curvature, first_row + n, e_quad, second);
           write_memory(fit.count + output.j, total);
         }
       });

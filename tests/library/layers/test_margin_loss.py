@@ -80,3 +80,11 @@ def test_a_loss_that_was_pickled_without_the_two_options_works():
     old = MarginLoss()
     del old.weight, old.ignore_index
     assert_close(pickle.loads(pickle.dumps(old))(LENGTHS, LABELS), LOSSES.mean())
+
+
+@pytest.mark.parametrize("label", [-1, 3, -100, float("nan")])
+@pytest.mark.parametrize("weight", [None, torch.ones(3)])
+def test_a_label_outside_0_to_1_gives_nan(label, weight):
+    lengths, target = torch.full((2, 3), 0.5), torch.tensor([[0, label, 0], [0, 1, 0]])
+    assert MarginLoss(reduction="none", weight=weight)(lengths, target).isnan().tolist() == [True, False]
+    assert MarginLoss(weight=weight)(lengths, target).isnan()
