@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from setuptools import Extension, find_packages, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
@@ -70,7 +70,7 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    packages=find_packages(include=["hcapsnet_ext*"]) + find_packages("python"),
+    packages=find_namespace_packages(include=["hcapsnet_ext*"]) + find_namespace_packages("python"),
     package_dir=FOLDERS,
     ext_modules=[] if MISSING_TOOL else [Extension("hcapsnet_ext._core", sources=[])],
     setup_requires=NVCC_PACKAGES if CUDA == "pypi" else [],
