@@ -81,7 +81,7 @@ class Session:
             settings["epochs"] = sys.maxsize  # the steps must outlast the timings
         recipe = arguments.recipe if to_accuracy else "paper"
         request = TrainConfig(recipe=recipe, settings=settings, backend=contender.backend)
-        config = configure_new_run(request, dataset, self.device)
+        config = configure_new_run(request, dataset)
         started = self.clock()
         self.trainer = Trainer(config, dataset, Processes(self.device))
         self.trainer.start()

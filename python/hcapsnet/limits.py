@@ -1,8 +1,6 @@
 """The largest things that a new run may ask for, and whether the memory for them is there."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hcapsnet.errors import UsageError
@@ -18,8 +16,6 @@ MAX_SETTINGS = {
     "stacked_layers": 100,
     "primary_stride": MAX_IMAGE_SIZE,
 }
-
-_CGROUP_FILES = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
 
 
 def check_image_size(side: int | None) -> None:
@@ -42,7 +38,7 @@ def check_level_sizes(sizes: Sequence[int]) -> None:
             )
 
 
-def check_memory(needs: Mapping[str, int], advice: str, free: int | None = None, place: str = "") -> None:
+def check_memory(needs: Mapping[str, int], advice: str, free: int | None = None) -> None:
     """Refuse `needs`, bytes by purpose, if together they exceed `free`: by default the host's."""
     free = free_memory() if free is None else free
     if sum(needs.values()) > free:
@@ -50,23 +46,15 @@ def check_memory(needs: Mapping[str, int], advice: str, free: int | None = None,
             f"{_gigabytes(size)} for {what}" for what, size in needs.items() if size >= free / 100
         )
         raise UsageError(
-            f"out of memory: this needs at least {parts}, and {_gigabytes(free)} is free{place}; {advice}"
+            f"out of memory: this needs at least {parts}, and {_gigabytes(free)} is free; {advice}"
         )
 
 
 def free_memory() -> int:
-    """Bytes, with swap, and within any cap set by `ulimit`, a container or a cluster's scheduler."""
+    """The host's available bytes, with swap."""
     import psutil
 
-    bounds = [psutil.virtual_memory().available + psutil.swap_memory().free]
-    if psutil.LINUX:
-        process = psutil.Process()
-        used = process.memory_info()
-        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-            if (cap := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                bounds.append(max(0, cap - taken))
-        bounds += _cgroup_caps()
-    return min(bounds)
+    return psutil.virtual_memory().available + psutil.swap_memory().free
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -75,17 +63,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(word in str(error) for word in words)
     )
-
-
-def _cgroup_caps() -> Iterator[int]:
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            group = PurePosixPath(name)
-            for ancestor in (group, *group.parents) if controllers in ("", "memory") else ():
-                for root, file in _CGROUP_FILES.items():
-                    with suppress(OSError, ValueError):  # the other version of cgroups, or "max"
-                        yield int(Path(f"{root}{ancestor}", file).read_text())
 
 
 def _gigabytes(size: int) -> str:

@@ -1,58 +1,54 @@
 """How a model is trained: budget, optimiser, learning rate and augmentation."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from hcapsnet.settings import Settings
+from msgspec import Meta
+
+from hcapsnet.settings import Count, CountOrZero, NonNegative, Positive, Settings, Share
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe(Settings):
-    """The defaults are H-CapsNet's published recipe. docs/recipes.md describes each field."""
+    """The training settings, which docs/recipes.md describes. The defaults are H-CapsNet's published ones.
 
-    epochs: int = 100
-    batch_size: int = 32
-    steps_per_epoch: int | None = None  # at most; None: every whole batch
-    balance: bool = field(default=False, kw_only=True)
-    keep_best: bool = field(default=False, kw_only=True)
-    keep_tolerance: float = field(default=0.0, kw_only=True)  # in standard errors
+    Example:
+        >>> Recipe(epochs=10).updated({"flip": "true"}).flip
+        True
+    """
+
+    epochs: Count = 100
+    batch_size: Annotated[int, Meta(ge=2, description="a whole number of at least 2")] = 32
+    steps_per_epoch: Count | None = None  # at most; None: every whole batch
+    balance: bool = False
+    keep_best: bool = False
+    keep_tolerance: NonNegative = 0.0  # in standard errors
 
     optimizer: Literal["adam", "adamw", "sgd", "nesterov", "muon"] = "adam"
-    learning_rate: float = 1e-3
-    muon_rate: float = field(default=10.0, kw_only=True)  # a factor on the rate
-    momentum: float = 0.9
-    adam_eps: float = 1e-7
-    weight_decay: float = 0.0
+    learning_rate: Positive = 1e-3
+    muon_rate: NonNegative = 10.0  # a factor on the rate
+    momentum: Annotated[float, Meta(gt=0, lt=1, description="a number above 0 and below 1")] = 0.9
+    adam_eps: NonNegative = 1e-7
+    weight_decay: NonNegative = 0.0
 
     schedule: Literal["exponential", "step", "linear"] = "exponential"
-    decay: float = 0.95
-    decay_after: int = 10
+    decay: Share = 0.95
+    decay_after: CountOrZero = 10
     # (share of the epochs done, factor on the rate): shares, so that a shorter run keeps the shape.
-    milestones: tuple[tuple[float, float], ...] = ()
-    warmup: float = 0.15
+    milestones: tuple[tuple[Share, NonNegative], ...] = ()
+    warmup: Share = 0.15
 
-    mixup: float = 0.2
-    shift: float = 0.1
-    crop: float = field(default=1.0, kw_only=True)  # the least share of the area
+    mixup: NonNegative = 0.2
+    shift: Share = 0.1
+    crop: Annotated[float, Meta(gt=0, le=1, description="a number above 0 and at most 1")] = 1.0
     flip: bool = False
-    erase: float = 0.0
+    erase: Share = 0.0
 
     # None: chosen by device and by the length of the run.
     precision: Literal["float32", "bfloat16", "fastest"] | None = None
     compile: bool | None = None
-    cuda_graph: bool = field(default=True, kw_only=True)
-
-    def __post_init__(self) -> None:
-        self.require_at_least(1, "epochs", "steps_per_epoch")
-        self.require_at_least(2, "batch_size")
-        self.require_at_least(0, "weight_decay", "muon_rate", "adam_eps", "decay_after", "mixup")
-        self.require_at_least(0, "keep_tolerance")
-        self.require_fraction("decay", "warmup", "shift", "erase")
-        self.require("learning_rate", self.learning_rate > 0, "above 0")
-        self.require("crop", 0 < self.crop <= 1, "above 0 and at most 1")
-        self.require("momentum", 0 < self.momentum < 1, "above 0 and below 1")
-        valid = all(0 <= share <= 1 and factor >= 0 for share, factor in self.milestones)
-        self.require("milestones", valid, "pairs of a share between 0 and 1 and a factor of at least 0")
+    cuda_graph: bool = True
+    tune_plans: bool = False
 
     def learning_rate_at(self, step: int, steps_per_epoch: int) -> float:
         """The rate of optimiser step `step`, counted from 0 over the whole run."""

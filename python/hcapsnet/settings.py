@@ -4,15 +4,24 @@ import dataclasses
 import difflib
 import json
 import types
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-import msgspec
+from msgspec import DecodeError, Meta
+from msgspec.json import decode
 
 from hcapsnet.errors import UsageError
 
 T = TypeVar("T", bound="Settings")
+
+# The types of fields that have a range. A message about a wrong value quotes the description.
+Count = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
+CountOrZero = Annotated[int, Meta(ge=0, description="a whole number of at least 0")]
+Positive = Annotated[float, Meta(gt=0, description="a number above 0")]
+NonNegative = Annotated[float, Meta(ge=0, description="a number of at least 0")]
+Share = Annotated[float, Meta(ge=0, le=1, description="a number between 0 and 1")]
 
 _TYPE_NAMES = {
     bool: "true or false",
@@ -25,36 +34,47 @@ _TYPE_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Base of recipes and architectures. Every field has a default, so that older runs still open."""
+    """The base of recipes and architectures. A subclass is a frozen dataclass whose fields have defaults.
+
+    Example:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Sizes(Settings):
+        ...     layers: Count = 2
+        >>> Sizes().updated({"layers": "3"})
+        Sizes(layers=3)
+    """
+
+    def __post_init__(self) -> None:
+        vars(self).update(parse_settings(vars(self), type(self)))
 
     @classmethod
     def names(cls) -> list[str]:
+        """The names of the fields."""
         return [field.name for field in dataclasses.fields(cls)]
 
     def updated(self: T, changes: Mapping[str, Any]) -> T:
-        """A copy with `changes`, each a value of the field's type or its JSON text."""
-        check_names(changes, self.names())
-        hints = get_type_hints(type(self))
-        return dataclasses.replace(self, **{k: _parse(k, value, hints[k]) for k, value in changes.items()})
+        """A copy with `changes`, which maps a field's name to a value of its type or to that value's text."""
+        return dataclasses.replace(self, **parse_settings(changes, type(self)))
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields as the plain values that JSON holds."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
     def require(self, name: str, holds: bool, requirement: str) -> None:
+        """For `__post_init__`: unless `holds`, say that the field `name` must be `requirement`."""
         if not holds:
             raise UsageError(f"{name} must be {requirement}, not {getattr(self, name)!r}")
 
-    def require_at_least(self, minimum: float, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            self.require(name, value is None or value >= minimum, f"at least {minimum}")
 
-    def require_fraction(self, *names: str) -> None:
-        for name in names:
-            self.require(name, 0 <= getattr(self, name) <= 1, "between 0 and 1")
+def parse_settings(given: Mapping[str, Any], *classes: type[Settings]) -> dict[str, Any]:
+    """`given`, with each value converted to the type of the field of that name in one of `classes`."""
+    check_names(given, [name for kind in classes for name in kind.names()])
+    hints = ChainMap(*(get_type_hints(kind, include_extras=True) for kind in classes))
+    return {name: _parse(name, value, hints[name]) for name, value in given.items()}
 
 
-def check_names(given: Mapping[str, Any], known: list[str]) -> None:
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse the name of a setting that is not `known`, and suggest the nearest."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
@@ -63,13 +83,13 @@ def check_names(given: Mapping[str, Any], known: list[str]) -> None:
 
 
 def _parse(name: str, value: Any, hint: Any) -> Any:
-    """Text is JSON, or else itself, or else a list without its brackets."""
+    """Text is read as JSON, or else as itself, or else as a list without its brackets."""
     readings = [value]
     if isinstance(value, str):
         readings = [_decode(value), value, [_decode(part.strip()) for part in value.split(",")]]
     for reading in readings:
-        with suppress(TypeError, msgspec.DecodeError):  # through JSON, which has no NaN or infinity
-            return msgspec.json.decode(json.dumps(reading), type=hint)
+        with suppress(TypeError, DecodeError):  # through JSON, which has no NaN or infinity
+            return decode(json.dumps(reading), type=hint)
     raise UsageError(f"{name} must be {_describe(hint)}, not {value!r}")
 
 
@@ -82,6 +102,8 @@ def _decode(text: str) -> Any:
 
 def _describe(hint: Any) -> str:
     origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return arguments[1].description
     if origin in (Union, types.UnionType):
         return " or ".join(map(_describe, arguments))
     if origin is Literal:

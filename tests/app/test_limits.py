@@ -1,24 +1,19 @@
 import pickle
-import resource
 import shutil
 
-import psutil
 import pytest
 import torch
-from training_support import TINY_FLAGS, tiny_request, tiny_trainer, tree
+from training_support import TINY_FLAGS, tree
 
 from hcapsnet import limits
 from hcapsnet.cli import main
 from hcapsnet.data import DataOptions, load_dataset, loading
 from hcapsnet.errors import MAX_MESSAGE_LENGTH, UsageError
 from hcapsnet.models import MODELS, model_class
-from hcapsnet.models.base import Preset
-from hcapsnet.models.hcapsnet import HCapsNet
 from hcapsnet.runs.config import RunConfig
-from hcapsnet.training.memory import check_fits, check_request
-from hcapsnet.training.processes import Processes
+from hcapsnet.training.memory import check_classes, check_weights
 
-CPU = Processes(torch.device("cpu"))
+CPU = torch.device("cpu")
 CAPSNET = "--model capsnet --recipe paper"
 
 
@@ -36,7 +31,6 @@ def refusal(capsys):
     ("flags", "cause", "advice"),
     [
         ("--image-size 8193", "at most 8192", "--image-size"),
-        ("--image-size 4096", "images of 1×4096×4096", "--image-size"),
         ("--set width=1000", "weights and their optimiser", "width"),
         ("--set width=1e30", "more weights than any memory", "width"),
         ("--set width=1e308", "more weights than any memory", "width"),
@@ -74,9 +68,9 @@ def test_images_that_do_not_fit_are_refused_or_streamed(corners, monkeypatch):
     assert not load_dataset(corners, DataOptions(memory_gb=0)).train.resident
 
 
-def test_scores_that_would_not_fit_are_refused_before_training(corners):
+def test_scores_that_would_not_fit_are_refused_before_training():
     with pytest.raises(UsageError, match=r"scores of 1,000,000,000,000 images.*--test-limit"):
-        check_request(tiny_request(corners, None), CPU, tree(2, 4), (1, 8, 8), {"train": 9, "test": 10**12})
+        check_classes(tree(2, 4), {"train": 9, "test": 10**12})
 
 
 @pytest.mark.parametrize(("sizes", "cause"), [([2] * 101, "101 levels"), ([2, 199_999], "200,001 classes")])
@@ -89,31 +83,12 @@ def test_a_hierarchy_past_the_limits_is_refused(sizes, cause):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_is_weighed(monkeypatch, name):
     model, shape = model_class(name), (3, 32, 32)
-    arguments = model, model.presets["paper"](shape, 1000), "auto", tree(2, 4, 8), shape, CPU
+    arguments = name, model.presets["paper"](shape, 1000), tree(2, 4, 8), shape, CPU
     monkeypatch.setattr(limits, "free_memory", lambda: 4 * 10**9)
-    check_fits(*arguments)
+    check_weights(*arguments)
     monkeypatch.setattr(limits, "free_memory", lambda: 10**6)
     with pytest.raises(UsageError, match="weights and their optimiser"):
-        check_fits(*arguments)
-
-
-@pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_the_estimate_is_below_what_a_step_keeps_and_near_it(corners, monkeypatch, backend):
-    trainer, asked, kept = tiny_trainer(corners, None, {"decoder_units": []}, backend=backend), [], {}
-    config, model = trainer.config, trainer.model
-    monkeypatch.setattr(limits, "check_memory", lambda needs, *_: asked.extend(needs.items()))
-    check_fits(
-        HCapsNet, Preset(config.recipe, config.architecture), backend, config.hierarchy, (1, 8, 8), CPU
-    )
-    (estimate,) = (size for what, size in asked if what.startswith("a batch"))
-
-    def keep(tensor):
-        kept[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        model(torch.zeros(8, 1, 8, 8))
-    assert 0.4 * sum(kept.values()) < estimate <= sum(kept.values())
+        check_weights(*arguments)
 
 
 def test_an_allocation_that_fails_all_the_same_prints_one_line(
@@ -122,21 +97,6 @@ def test_an_allocation_that_fails_all_the_same_prints_one_line(
     monkeypatch.setattr(RunConfig, "build_model", lambda *_: torch.empty(2**55))
     assert "batch_size" in refusal("train", corners, *TINY_FLAGS, "--out", tmp_path)
     assert "out of memory" in refusal("evaluate", unbroken_run)
-
-
-@pytest.mark.skipif(not psutil.LINUX, reason="the caps are Linux's")
-def test_free_memory_heeds_ulimit_and_cgroups(tmp_path, monkeypatch):
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2 * 10**8, before[1]))
-    try:
-        assert 10**8 < limits.free_memory() <= 2 * 10**8
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
-    monkeypatch.setattr(limits, "_CGROUP_FILES", {str(tmp_path): "memory.max"})
-    (tmp_path / "memory.max").write_text("max\n")
-    assert limits.free_memory() > 10**8
-    (tmp_path / "memory.max").write_text("5000\n")
-    assert limits.free_memory() == 5000
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import struct
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from hcapsnet.cli import main
@@ -14,7 +15,7 @@ from hcapsnet.errors import UsageError
 from hcapsnet.reproduce import figures, study
 from hcapsnet.reproduce.catalogue import ROWS, TABLES
 from hcapsnet.reproduce.study import Study, Trial
-from hcapsnet.training.config import check_new_run
+from hcapsnet.training.config import with_defaults
 from hcapsnet.training.saving import Saver
 
 BUDGET = ["--set", "width=0.03", "--set", "batch_size=10", "--epochs", "2"]
@@ -139,7 +140,7 @@ def test_a_failed_run_does_not_stop_the_others(reproduce, tmp_path, monkeypatch,
         (["xi", "--seeds", "0,-1"], "--seeds takes whole numbers"),
         (["xi", "--set", "widht=1"], "did you mean 'width'"),
         (["xi", "--set", "ensemble=2"], "ensemble defines the row 4-ensemble"),
-        (["accuracy", "--set", "dropout=2"], "dropout must be between 0 and 1"),
+        (["accuracy", "--set", "dropout=2"], "dropout must be a number between 0 and 1"),
         (["accuracy", "--datasets", "cifar10,cifar100"], "--data-dir takes NAME=DIR"),
         (["accuracy", "--data-dir", "fashion-mnist=nowhere"], "nowhere is not a folder"),
     ],
@@ -156,7 +157,7 @@ def test_every_row_is_listed_valid_and_different(tmp_path, capsys):
     assert listed == {"datasets:", *ROWS}
     requests = [Study(tmp_path).request(Trial("cifar10", row, 0)) for row in ROWS]
     for request in requests:
-        check_new_run(request)
+        with_defaults(request, torch.device("cpu"))
     assert len({(r.model, r.recipe, str(r.settings)) for r in requests}) == len(ROWS)
 
 

@@ -50,6 +50,15 @@ with join_processes(choose_device(device)) as processes:
     # Without BatchNorm or MixUp, which work within a process's share, the maths is that of one process.
     run("shared", {"encoder": "", "branches": "", "mixup": 0})
 
+    # Some backbones have weights that their features do not depend on.
+    build = HCapsNet.__init__
+    HCapsNet.__init__ = lambda model, *given: (
+        build(model, *given),
+        model.add_module("spare", torch.nn.Linear(1, 1)),
+    )[0]
+    run("spare")
+    HCapsNet.__init__ = build
+
     HCapsNet.start_epoch = signal_one_process
     with contextlib.suppress(Interrupted):
         run("broken", {"epochs": 3})

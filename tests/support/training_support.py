@@ -9,7 +9,7 @@ from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.models.base import Target
 from hcapsnet.runs.folder import RunFolder
 from hcapsnet.training import TrainConfig
-from hcapsnet.training.config import configure_new_run
+from hcapsnet.training.config import configure_new_run, with_defaults
 from hcapsnet.training.loop import Trainer
 from hcapsnet.training.processes import Processes
 
@@ -57,7 +57,7 @@ def tiny_trainer(data, out, settings=(), device="cpu", **changes):
     request = tiny_request(data, out, settings, **changes)
     dataset = load_dataset(data, changes.get("data_options", DataOptions()))
     device = torch.device(device)
-    config = configure_new_run(request, dataset, device)
+    config = configure_new_run(with_defaults(request, device), dataset)
     trainer = Trainer(config, dataset, Processes(device))
     trainer.start()
     return trainer

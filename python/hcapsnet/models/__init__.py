@@ -1,6 +1,6 @@
 """The models that the trainer knows, by name. `base.Model` says what a model has to provide."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from hcapsnet.errors import UsageError
@@ -10,18 +10,18 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "h-capsnet"
 
-# Name -> "module:class" inside this package. Checkpoints store the name, so it never changes.
+# Name -> "module:class". A program may add its own. Checkpoints store the name, so it never changes.
 MODELS = {
-    "h-capsnet": "hcapsnet:HCapsNet",
-    "capsnet": "capsnet:CapsNet",
-    "b-cnn": "b_cnn:BCnn",
-    "condition-cnn": "condition_cnn:ConditionCnn",
-    "hd-cnn": "hd_cnn:HdCnn",
+    "h-capsnet": "hcapsnet.models.hcapsnet:HCapsNet",
+    "capsnet": "hcapsnet.models.capsnet:CapsNet",
+    "b-cnn": "hcapsnet.models.b_cnn:BCnn",
+    "condition-cnn": "hcapsnet.models.condition_cnn:ConditionCnn",
+    "hd-cnn": "hcapsnet.models.hd_cnn:HdCnn",
 }
 
 
 def model_class(name: str) -> "type[Model]":
+    """The class that `MODELS` lists under `name`, imported only now."""
     if name not in MODELS:
         raise UsageError(f"unknown model {name!r}; the models are {', '.join(MODELS)}")
-    module, _, attribute = MODELS[name].partition(":")
-    return getattr(import_module(f"{__name__}.{module}"), attribute)
+    return resolve_name(MODELS[name])

@@ -7,9 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.data import ImageShape
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Target, for_each_level
+from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Shape, Target, for_each_level
 from hcapsnet.models.cnn_parts import (
     VGG_BLOCKS,
     CnnArchitecture,
@@ -17,6 +16,7 @@ from hcapsnet.models.cnn_parts import (
     weighted_cross_entropy,
 )
 from hcapsnet.recipe import Recipe
+from hcapsnet.settings import Share
 
 _HEADS = ((1, 256), (2, 512), (3, 1024))  # the block that each reads, from 0, and its hidden units
 _PUBLISHED_WEIGHTS = ((0.98, 0.01, 0.01), (0.1, 0.8, 0.1), (0.1, 0.2, 0.7), (0.0, 0.0, 1.0))
@@ -25,15 +25,14 @@ _PUBLISHED_WEIGHTS = ((0.98, 0.01, 0.01), (0.1, 0.8, 0.1), (0.1, 0.2, 0.7), (0.0
 @dataclass(frozen=True)
 class BCnnArchitecture(CnnArchitecture):
     # The shares of the run at which the loss weights first change, and change for the last time.
-    weight_changes: tuple[float, float] = (9 / 60, 29 / 60)
+    weight_changes: tuple[Share, Share] = (9 / 60, 29 / 60)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        first, last = self.weight_changes
-        self.require("weight_changes", 0 <= first <= last <= 1, "two rising shares between 0 and 1")
+        self.require("weight_changes", self.weight_changes[0] <= self.weight_changes[1], "in rising order")
 
 
-def paper(image_shape: ImageShape, train_images: int) -> Preset:
+def paper(image_shape: Shape, train_images: int) -> Preset:
     recipe = Recipe(
         epochs=60,
         batch_size=128,
@@ -47,7 +46,7 @@ def paper(image_shape: ImageShape, train_images: int) -> Preset:
     return Preset(recipe, BCnnArchitecture())
 
 
-def cifar100(image_shape: ImageShape, train_images: int) -> Preset:
+def cifar100(image_shape: Shape, train_images: int) -> Preset:
     recipe = paper(image_shape, train_images).recipe
     recipe = replace(recipe, epochs=80, learning_rate=0.001, milestones=((56 / 80, 0.2), (71 / 80, 0.05)))
     return Preset(recipe, BCnnArchitecture(weight_changes=(14 / 80, 34 / 80)))
@@ -72,7 +71,7 @@ class BCnn(Model):
     architecture: BCnnArchitecture
 
     def __init__(
-        self, hierarchy: Hierarchy, image_shape: ImageShape, architecture: BCnnArchitecture, backend: str
+        self, hierarchy: Hierarchy, image_shape: Shape, architecture: BCnnArchitecture, backend: str
     ) -> None:
         super().__init__(hierarchy, image_shape, architecture, backend)
         block, shape = architecture.first_convolutions(VGG_BLOCKS[0], image_shape)

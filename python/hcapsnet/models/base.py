@@ -7,14 +7,14 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.data import ImageShape
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.recipe import Recipe
 from hcapsnet.settings import Settings
-from hcapsnet_ext import RoutingCapsules, routing_path
+from hcapsnet_ext import routing_path
+from hcapsnet_ext.layers.routed import RoutedLayer
 
 T = TypeVar("T")
-Shape = ImageShape  # the name that models written for version 0.1 import
+Shape = tuple[int, int, int]  # channels, height and width, of an image or of a feature map
 
 
 class Preset(NamedTuple):
@@ -23,9 +23,23 @@ class Preset(NamedTuple):
     recipe: Recipe
     architecture: Settings
 
+    def updated(self, settings: Mapping[str, Any]) -> "Preset":
+        """A copy with `settings`, each of which names a field of the recipe or of the architecture."""
+        of_recipe = {name: settings[name] for name in Recipe.names() if name in settings}
+        others = {name: value for name, value in settings.items() if name not in of_recipe}
+        return Preset(self.recipe.updated(of_recipe), self.architecture.updated(others))
+
+
+class Defaults(NamedTuple):
+    """What a model chooses for a new run, wherever the user has not chosen."""
+
+    recipe: str
+    settings: Mapping[str, Any]
+    image_size: int | None = None
+
 
 # Makes a preset from the image shape and the number of training images.
-PresetFactory = Callable[[ImageShape, int], Preset]
+PresetFactory = Callable[[Shape, int], Preset]
 
 
 def for_each_level(choices: Sequence[T], levels: int) -> list[T]:
@@ -44,9 +58,15 @@ class Target(NamedTuple):
         """The mean of per-sample `losses` over the labelled samples."""
         return (losses * self.known).sum() / self.known.sum().clamp(min=1)
 
+    def distribution(self) -> Tensor:
+        """The labels as probabilities [B, K]: a class with two parents gives each a half."""
+        return self.classes / self.classes.sum(1, keepdim=True).clamp(min=1e-6)
+
 
 @dataclass
 class Output:
+    """What a model makes of a batch of images."""
+
     scores: list[Tensor]  # for each level [B, K], from 0 to 1
     capsules: list[Tensor] = field(default_factory=list)  # for each level that has them, [B, K, E]
     extras: dict[str, Any] = field(default_factory=dict)  # whatever else the model's own loss needs
@@ -67,9 +87,7 @@ class Model(nn.Module):
     pixel_mean: Tensor  # of the training images scaled to 0..1
     pixel_std: Tensor
 
-    def __init__(
-        self, hierarchy: Hierarchy, image_shape: ImageShape, architecture: Any, backend: str
-    ) -> None:
+    def __init__(self, hierarchy: Hierarchy, image_shape: Shape, architecture: Any, backend: str) -> None:
         """Subclasses take the same four arguments, and never download anything here."""
         super().__init__()
         self.hierarchy = hierarchy
@@ -83,7 +101,13 @@ class Model(nn.Module):
 
     @classmethod
     def default_recipe(cls, device: torch.device) -> str:
+        """The key of `presets` to use if the user names none."""
         return "paper"
+
+    @classmethod
+    def defaults(cls, recipe: str | None, settings: Mapping[str, Any], device: torch.device) -> Defaults:
+        """What follows from the `recipe` and the `settings` that the user gave, before any data is read."""
+        return Defaults(recipe or cls.default_recipe(device), {})
 
     def standardise(self, pixels: Tensor) -> Tensor:
         """Pixels from 0 to 255 as `forward` takes them."""
@@ -117,6 +141,7 @@ class Model(nn.Module):
         """Called with each level's running training accuracy; None where no image was labelled."""
 
     def learning_rate_factor(self, parameter_name: str) -> float:
+        """The factor on the recipe's learning rate for the parameter of that name."""
         return 1.0
 
     def reconstruct(self, capsules: Sequence[Tensor], masks: Sequence[Tensor]) -> Tensor | None:
@@ -133,8 +158,12 @@ class Model(nn.Module):
         """
         return []
 
+    def parameter_count(self) -> int:
+        """The number of weights, whether they learn or not."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
     def routing_path(self) -> str | None:
         """The routing code that runs on the model's device; None if the model routes nothing."""
-        if not any(isinstance(module, RoutingCapsules) for module in self.modules()):
+        if not any(isinstance(module, RoutedLayer) for module in self.modules()):
             return None
         return routing_path(self.level_weights.device, self.backend)

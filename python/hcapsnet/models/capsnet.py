@@ -1,22 +1,20 @@
 """The flat CapsNet of Sabour, Frosst and Hinton, with the variants of Xi, Bing and Jin as options."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from typing import ClassVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hcapsnet.data import ImageShape
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.models import capsnet_presets
-from hcapsnet.models.base import Model, Output, PresetFactory, Target
-from hcapsnet.models.capsnet_presets import CapsNetArchitecture
+from hcapsnet.models.base import Model, Output, Shape, Target
+from hcapsnet.models.branches import CLASS_DIM, PRIMARY_DIM, capsule_lengths
+from hcapsnet.models.capsnet_presets import PRESETS, CapsNetArchitecture
 from hcapsnet.models.convolutions import halvings, keras_initialise, scale_width
-from hcapsnet.models.decoders import DenseDecoder
-from hcapsnet.models.hcapsnet import CLASS_DIM, PRIMARY_DIM, capsule_lengths
+from hcapsnet.models.decoders import DenseDecoder, reconstruction_errors
 from hcapsnet.models.leaves import Leaves
 from hcapsnet_ext import MarginLoss, PrimaryCapsules, RoutingCapsules
 from hcapsnet_ext.layers import INPUT_LENGTH
@@ -40,7 +38,7 @@ class Rescale(nn.Module):
 class Member(nn.Module):
     """One network of an ensemble: convolutions, primary capsules, routed layers and a decoder."""
 
-    def __init__(self, shape: ImageShape, outputs: int, options: CapsNetArchitecture, backend: str) -> None:
+    def __init__(self, shape: Shape, outputs: int, options: CapsNetArchitecture, backend: str) -> None:
         super().__init__()
         self.convolutions, colours = nn.Sequential(), shape[0]
         for _ in range(halvings(shape, options.max_side)):
@@ -81,9 +79,7 @@ class Member(nn.Module):
             DenseDecoder(outputs * CLASS_DIM, units, drawn) if options.reconstruction_weight else None
         )
 
-    def _convolve(
-        self, shape: ImageShape, filters: int, kernel: int, stride: int = 1, relu: bool = True
-    ) -> ImageShape:
+    def _convolve(self, shape: Shape, filters: int, kernel: int, stride: int = 1, relu: bool = True) -> Shape:
         """Append a convolution. The published 9×9 ones are unpadded, unless the map is too small for that."""
         padding = 0 if kernel == _KERNEL <= min(shape[1:]) else kernel // 2
         self.convolutions.append(nn.Conv2d(shape[0], filters, kernel, stride, padding))
@@ -118,15 +114,11 @@ class CapsNet(Model):
     """
 
     architecture_class = CapsNetArchitecture
-    presets: ClassVar[Mapping[str, PresetFactory]] = {
-        "paper": capsnet_presets.sabour,
-        "noor": capsnet_presets.noor,
-        "xi": capsnet_presets.xi,
-    }
+    presets = PRESETS
     architecture: CapsNetArchitecture
 
     def __init__(
-        self, hierarchy: Hierarchy, image_shape: ImageShape, architecture: CapsNetArchitecture, backend: str
+        self, hierarchy: Hierarchy, image_shape: Shape, architecture: CapsNetArchitecture, backend: str
     ) -> None:
         super().__init__(hierarchy, image_shape, architecture, backend)
         self.leaves = Leaves(hierarchy, len(hierarchy.sizes))
@@ -150,12 +142,10 @@ class CapsNet(Model):
         for member, capsules in zip(self.members, output.extras["members"], strict=True):
             loss = options.margin_weight * self.margin_loss(capsule_lengths(capsules), classes)
             if options.reconstruction_weight:
-                drawn = member.draw(capsules, classes).float()
-                if drawn.shape != wanted.shape:
-                    wanted = functional.adaptive_avg_pool2d(wanted, (drawn.shape[2], drawn.shape[3]))
-                errors = (drawn - wanted).square().flatten(1)
-                error = errors.sum(1) if options.reconstruction_error == "sum" else errors.mean(1)
-                loss = loss + options.reconstruction_weight * error
+                errors = reconstruction_errors(
+                    member.draw(capsules, classes), wanted, options.reconstruction_error
+                )
+                loss = loss + options.reconstruction_weight * errors
             losses.append(target.mean(loss))
         return torch.stack(losses).mean()
 

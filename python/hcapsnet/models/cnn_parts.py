@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.data import ImageShape
-from hcapsnet.models.base import Target
-from hcapsnet.models.convolutions import StackBuilder, halvings, keras_initialise, scale_width
-from hcapsnet.settings import Settings
+from hcapsnet.models.base import Shape, Target
+from hcapsnet.models.convolutions import StackBuilder, keras_initialise, scale_width, stem
+from hcapsnet.settings import Count, Positive, Settings, Share
 
 VGG_BLOCKS = ("C64 C64 P", "C128 C128 P", "C256 C256 P", "C512 C512 P")
 
@@ -19,32 +18,25 @@ VGG_BLOCKS = ("C64 C64 P", "C128 C128 P", "C256 C256 P", "C512 C512 P")
 class CnnArchitecture(Settings):
     """docs/models.md describes each field."""
 
-    width: float = 1.0
-    max_side: int = 64
-    batch_norm_momentum: float = 0.01
-    dropout: float = 0.5
+    width: Positive = 1.0
+    max_side: Count = 64
+    batch_norm_momentum: Share = 0.01
+    dropout: Share = 0.5
 
-    def __post_init__(self) -> None:
-        self.require_at_least(1, "max_side")
-        self.require_fraction("batch_norm_momentum", "dropout")
-        self.require("width", self.width > 0, "above 0")
-
-    def convolutions(self, layout: str, shape: ImageShape) -> tuple[nn.Sequential, ImageShape]:
+    def convolutions(self, layout: str, shape: Shape) -> tuple[nn.Sequential, Shape]:
         return StackBuilder(self.width, self.batch_norm_momentum).build(layout, shape)
 
-    def first_convolutions(self, layout: str, image_shape: ImageShape) -> tuple[nn.Sequential, ImageShape]:
+    def first_convolutions(self, layout: str, image_shape: Shape) -> tuple[nn.Sequential, Shape]:
         """`layout` behind as many strided convolutions as bring the image down to `max_side`."""
-        return self.convolutions("C32s2 " * halvings(image_shape, self.max_side) + layout, image_shape)
+        return self.convolutions(stem(image_shape, self.max_side) + layout, image_shape)
 
-    def dense_head(self, shape: ImageShape, units: int, classes: int) -> nn.Sequential:
+    def dense_head(self, shape: Shape, units: int, classes: int) -> nn.Sequential:
         """Logits from a feature map, through two hidden layers."""
         head, features, units = nn.Sequential(nn.Flatten()), math.prod(shape), scale_width(units, self.width)
         for inputs in (features, units):
             norm = nn.BatchNorm1d(units, eps=1e-3, momentum=self.batch_norm_momentum)
             head.extend([nn.Linear(inputs, units), nn.ReLU(inplace=True), norm, nn.Dropout(self.dropout)])
-        head.append(nn.Linear(units, classes))
-        keras_initialise(head)
-        return head
+        return keras_initialise(head.append(nn.Linear(units, classes)))
 
 
 def phase_at(epoch: int, epochs: int, starts: Sequence[float]) -> int:
@@ -52,13 +44,8 @@ def phase_at(epoch: int, epochs: int, starts: Sequence[float]) -> int:
     return sum(epoch / epochs >= start or epoch == epochs - 1 for start in starts)
 
 
-def distribution(target: Target) -> Tensor:
-    """The labels as probabilities: a class with two parents gives each a half."""
-    return target.classes / target.classes.sum(1, keepdim=True).clamp(min=1e-6)
-
-
 def cross_entropy(log_probabilities: Tensor, target: Target) -> Tensor:
-    return target.mean(-(distribution(target) * log_probabilities).sum(1))
+    return target.mean(-(target.distribution() * log_probabilities).sum(1))
 
 
 def weighted_cross_entropy(logits: Sequence[Tensor], targets: Sequence[Target], weights: Tensor) -> Tensor:

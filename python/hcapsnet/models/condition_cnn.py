@@ -7,13 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.data import ImageShape
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Target, for_each_level
+from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Shape, Target, for_each_level
 from hcapsnet.models.cnn_parts import (
     VGG_BLOCKS,
     CnnArchitecture,
-    distribution,
     weighted_cross_entropy,
 )
 from hcapsnet.recipe import Recipe
@@ -22,7 +20,7 @@ _BRANCH = "C512 C512 C512"
 _HIDDEN_UNITS = (256, 1024, 4096)
 
 
-def paper(image_shape: ImageShape, train_images: int) -> Preset:
+def paper(image_shape: Shape, train_images: int) -> Preset:
     recipe = Recipe(batch_size=128, optimizer="sgd", schedule="step", mixup=0.0, shift=0.0)
     return Preset(recipe, CnnArchitecture())
 
@@ -32,7 +30,7 @@ class ConditionCnn(Model):
     presets: ClassVar[Mapping[str, PresetFactory]] = {"paper": paper}
 
     def __init__(
-        self, hierarchy: Hierarchy, image_shape: ImageShape, architecture: CnnArchitecture, backend: str
+        self, hierarchy: Hierarchy, image_shape: Shape, architecture: CnnArchitecture, backend: str
     ) -> None:
         super().__init__(hierarchy, image_shape, architecture, backend)
         sizes = hierarchy.sizes
@@ -48,7 +46,7 @@ class ConditionCnn(Model):
         features = self.trunk(images)
         logits = [branch(features).float() for branch in self.branches]
         for above, condition in enumerate(self.conditions):
-            parents = logits[above].softmax(1) if targets is None else distribution(targets[above])
+            parents = logits[above].softmax(1) if targets is None else targets[above].distribution()
             logits[above + 1] = logits[above + 1].relu() + parents @ condition
         return Output([level.softmax(1) for level in logits], extras={"logits": logits})
 

@@ -7,11 +7,14 @@ With a final `p` it is max-pooled before the ReLU and BatchNorm, which then have
 
 import re
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor, nn
 
-from hcapsnet.data import ImageShape
 from hcapsnet.errors import UsageError
+from hcapsnet.models.base import Shape
+
+Network = TypeVar("Network", bound=nn.Module)
 
 _LAYER = re.compile(
     r"P|R(?P<residual>[1-9]\d*)|C(?P<filters>[1-9]\d*)(?:k(?P<k>[1-9]))?(?:s(?P<s>[1-9]))?(?P<pooled>p)?"
@@ -24,7 +27,7 @@ def scale_width(channels: int, width: float) -> int:
     return max(1, round(channels * width / _CHANNEL_MULTIPLE)) * _CHANNEL_MULTIPLE
 
 
-def halvings(shape: ImageShape, max_side: int) -> int:
+def halvings(shape: Shape, max_side: int) -> int:
     """How often an image must be halved for its longer side to be at most `max_side`."""
     side, count = max(shape[1:]), 0
     while side > max_side:
@@ -32,16 +35,22 @@ def halvings(shape: ImageShape, max_side: int) -> int:
     return count
 
 
-def keras_initialise(network: nn.Module) -> None:
+def stem(shape: Shape, max_side: int) -> str:
+    """Strided convolutions that shrink an image to `max_side`, so that the weights stop growing with it."""
+    return "C32s2 " * halvings(shape, max_side)
+
+
+def keras_initialise(network: Network) -> Network:
     """Glorot-uniform weights and zero biases, which the published models were trained from."""
     for module in network.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
             nn.init.xavier_uniform_(module.weight)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)
+    return network
 
 
-def _max_pool(shape: ImageShape) -> tuple[nn.Module, ImageShape]:
+def _max_pool(shape: Shape) -> tuple[nn.Module, Shape]:
     window = (min(2, shape[1]), min(2, shape[2]))
     return nn.MaxPool2d(window), (shape[0], shape[1] // window[0], shape[2] // window[1])
 
@@ -62,7 +71,7 @@ class StackBuilder:
     batch_norm_momentum: float = 0.01
     padded: bool = True
 
-    def build(self, layout: str, shape: ImageShape) -> tuple[nn.Sequential, ImageShape]:
+    def build(self, layout: str, shape: Shape) -> tuple[nn.Sequential, Shape]:
         """The layers of `layout` for inputs of `shape`, and the shape of their output."""
         layers: list[nn.Module] = []
         layer: nn.Module
@@ -82,13 +91,11 @@ class StackBuilder:
             else:
                 layer, shape = _max_pool(shape)
             layers.append(layer)
-        stack = nn.Sequential(*layers)
-        keras_initialise(stack)
-        return stack, shape
+        return keras_initialise(nn.Sequential(*layers)), shape
 
     def _convolution(
-        self, shape: ImageShape, filters: int, kernel: int, stride: int, padded: bool
-    ) -> tuple[nn.Sequential, ImageShape]:
+        self, shape: Shape, filters: int, kernel: int, stride: int, padded: bool
+    ) -> tuple[nn.Sequential, Shape]:
         channels, height, width = shape
         padding = kernel // 2 if padded or min(height, width) < kernel else 0
         block = nn.Sequential(
@@ -99,7 +106,7 @@ class StackBuilder:
         height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
         return block, (filters, height, width)
 
-    def _residual(self, shape: ImageShape, filters: int) -> tuple[nn.Module, ImageShape]:
+    def _residual(self, shape: Shape, filters: int) -> tuple[nn.Module, Shape]:
         first, inner = self._convolution(shape, filters, 3, 1, padded=True)
         second, _ = self._convolution(inner, filters, 3, 1, padded=True)
         shortcut = nn.Identity() if shape[0] == filters else nn.Conv2d(shape[0], filters, 1, bias=False)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.models.base import Target
-from hcapsnet.models.cnn_parts import distribution
 from hcapsnet.models.leaves import Leaves
 
 _SMOOTHING = 0.1
@@ -43,5 +42,5 @@ class HierarchicalCrossEntropy(nn.Module):
 
 
 def _smoothed(logits: Tensor, target: Target) -> Tensor:
-    wanted = (1 - _SMOOTHING) * distribution(target) + _SMOOTHING / logits.shape[1]
+    wanted = (1 - _SMOOTHING) * target.distribution() + _SMOOTHING / logits.shape[1]
     return target.mean(-(wanted * logits.log_softmax(1)).sum(1))

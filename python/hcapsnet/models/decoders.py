@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.data import ImageShape
-from hcapsnet.models.convolutions import keras_initialise
+from hcapsnet.models.base import Shape
+from hcapsnet.models.convolutions import halvings, keras_initialise, scale_width
+from hcapsnet.models.hcapsnet_presets import Architecture
 
 _PIXEL_RANGE = 3.0  # standardised pixels lie within about this of zero
 
@@ -15,15 +16,16 @@ _PIXEL_RANGE = 3.0  # standardised pixels lie within about this of zero
 class DenseDecoder(nn.Module):
     """Dense layers with ReLU, then one sigmoid unit for each pixel and channel."""
 
-    def __init__(self, features: int, hidden: Sequence[int], shape: ImageShape) -> None:
+    def __init__(self, features: int, hidden: Sequence[int], shape: Shape) -> None:
         super().__init__()
         self.shape = shape
         layers: list[nn.Module] = []
         for units in hidden:
             layers += [nn.Linear(features, units), nn.ReLU(inplace=True)]
             features = units
-        self.layers = nn.Sequential(*layers, nn.Linear(features, math.prod(shape)), nn.Sigmoid())
-        keras_initialise(self)
+        self.layers = keras_initialise(
+            nn.Sequential(*layers, nn.Linear(features, math.prod(shape)), nn.Sigmoid())
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         channels, height, width = self.shape
@@ -33,7 +35,7 @@ class DenseDecoder(nn.Module):
 class ConvolutionalDecoder(nn.Module):
     """A dense layer to a quarter-size feature map, then two transposed convolutions that each double it."""
 
-    def __init__(self, features: int, filters: int, shape: ImageShape) -> None:
+    def __init__(self, features: int, filters: int, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
         seed = (filters, math.ceil(shape[1] / 4), math.ceil(shape[2] / 4))
@@ -59,8 +61,7 @@ class FusedDecoder(nn.Module):
         super().__init__()
         self.levels = nn.ModuleList(decoders)
         merge, scale = nn.Linear(len(decoders) * channels, 4), nn.Linear(4, channels)
-        self.fuse = nn.Sequential(merge, nn.ReLU(), scale)
-        keras_initialise(self.fuse)
+        self.fuse = keras_initialise(nn.Sequential(merge, nn.ReLU(), scale))
         if starts_as_average:
             # From a random start all four ReLUs are dead in about one run of twenty, and stay so.
             with torch.no_grad():
@@ -74,3 +75,25 @@ class FusedDecoder(nn.Module):
             for decoder, level, mask in zip(self.levels, capsules, masks, strict=True)
         ]
         return self.fuse(torch.cat(images, dim=-1)).permute(0, 3, 1, 2)
+
+
+def fused_decoder(features: Sequence[int], image_shape: Shape, options: Architecture) -> FusedDecoder:
+    """H-CapsNet's decoder, for levels of so many `features`. It draws at the size that `max_side` leaves."""
+    (channels, height, width), factor = image_shape, 2 ** halvings(image_shape, options.max_side)
+    shape = (channels, math.ceil(height / factor), math.ceil(width / factor))
+    units = [math.ceil(count * options.width) for count in options.decoder_units]
+    decoders = [
+        DenseDecoder(count, units, shape)
+        if options.decoder == "dense"
+        else ConvolutionalDecoder(count, scale_width(32, options.width), shape)
+        for count in features
+    ]
+    return FusedDecoder(decoders, channels, options.fusion_start == "average")
+
+
+def reconstruction_errors(drawn: Tensor, images: Tensor, reduction: str) -> Tensor:
+    """[B]: the "mean" or the "sum" of each picture's squared errors. Larger `images` are scaled down."""
+    if drawn.shape != images.shape:
+        images = nn.functional.adaptive_avg_pool2d(images, (drawn.shape[2], drawn.shape[3]))
+    errors = (drawn.float() - images).square().flatten(1)
+    return errors.sum(1) if reduction == "sum" else errors.mean(1)

@@ -1,19 +1,28 @@
 """H-CapsNet's architecture options, and what its recipes set them to."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from hcapsnet.data import ImageShape
-from hcapsnet.models.base import Preset
-from hcapsnet.models.losses import LevelPrior
+import torch
+
+from hcapsnet.errors import UsageError
+from hcapsnet.models.base import Defaults, Preset, Shape
+from hcapsnet.models.pretrained import create_network, is_plain_convnet, outside_config, patch_size
 from hcapsnet.recipe import Recipe
-from hcapsnet.settings import Settings
+from hcapsnet.settings import Count, NonNegative, Positive, Settings, Share
+
+ONE_STEP_ROUTINGS = ("attention", "self")
 
 # The decoder's gradients are around 1e-10, so under the paper's 1e-7 it hardly moves in a short run.
 _SMALL_ADAM_EPS = 1e-11
+# Transformers and ConvNeXts forget their pretraining at the rate that suits a ResNet.
+_GENTLE_FINE_TUNING = {"backbone_rate": 0.005, "backbone_statistics": "kept"}
+# The most that a backbone sees by default on a CPU, where the time grows with the square of the side.
+_CPU_SIDE, _CPU_PATCHES_ACROSS = 224, 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture(Settings):
     """The defaults are the published CIFAR network. docs/recipes.md describes each field."""
 
@@ -24,56 +33,69 @@ class Architecture(Settings):
         "C128 C128 P C256 C256 P C512 C512 P",
     )
     backbone: str | None = None
-    backbone_rate: float = 0.01
-    backbone_statistics: Literal["kept", "updated"] = field(default="kept", kw_only=True)
-    backbone_stages: Literal[1, 2] = field(default=1, kw_only=True)
-    width: float = 1.0
-    max_side: int = 64
+    backbone_config: str | None = None
+    backbone_features: Literal["final", "stages"] = "final"
+    backbone_stages: Literal[1, 2] = 1
+    backbone_rate: NonNegative = 0.01
+    backbone_statistics: Literal["kept", "updated"] = "kept"
+    width: Positive = 1.0
+    max_side: Count = 64
     pad_encoder: bool = True
     pad_branches: bool = True
-    batch_norm_momentum: float = 0.01
+    batch_norm_momentum: Share = 0.01
 
-    head: Literal["places", "pooled", "linear"] = field(default="places", kw_only=True)
+    head: Literal["places", "pooled", "linear"] = "places"
     primary_capsules: Literal["reshape", "convolutional"] = "reshape"
-    iterations: int = 2
-    routing_bias: bool = field(default=False, kw_only=True)
-    init_std: float | None = 0.1
+    routing: Literal["dynamic", "em", "attention", "self", "kmeans", "inverted"] = "dynamic"
+    iterations: Count = 2
+    routing_bias: bool = False
+    init_std: NonNegative | None = 0.1
 
     decoder: Literal["dense", "convolutional"] = "dense"
-    decoder_units: tuple[int, ...] = (512, 1024)
+    decoder_units: tuple[Count, ...] = (512, 1024)
     fusion_start: Literal["random", "average"] = "random"
-    reconstruction_weight: float = 0.0005
+    reconstruction_weight: Share = 0.0005
     reconstruction_error: Literal["mean", "sum"] = "mean"
 
-    loss: Literal["margin", "cross_entropy"] = field(default="margin", kw_only=True)
-    odds: Literal["squashed", "unsquashed"] = field(default="squashed", kw_only=True)
-    level_prior: LevelPrior = "coarse"
+    loss: Literal["margin", "cross_entropy"] = "margin"
+    odds: Literal["squashed", "unsquashed"] = "squashed"
+    level_prior: Literal["coarse", "fine", "equal"] = "coarse"
     level_weights: Literal["dynamic", "fixed"] = "dynamic"
-    consistency_weight: float = 0.0
+    consistency_weight: NonNegative = 0.0
 
     overlap_levels: bool = False
 
     def __post_init__(self) -> None:
-        self.require_at_least(1, "iterations", "max_side")
-        self.require_at_least(0, "init_std", "consistency_weight", "backbone_rate")
-        self.require_fraction("batch_norm_momentum", "reconstruction_weight")
-        without_decoder = self.head != "linear" or not self.reconstruction_weight
-        self.require("reconstruction_weight", without_decoder, "0 for a linear head, which has no capsules")
-        self.require("width", self.width > 0, "above 0")
-        self.require("decoder_units", all(units > 0 for units in self.decoder_units), "positive numbers")
+        super().__post_init__()
+        if self.head == "linear":
+            self.require("reconstruction_weight", not self.reconstruction_weight, "0 for a linear head")
+            self.require("routing", self.routing == "dynamic", "left as it is for a linear head")
+        if self.routing != "dynamic":
+            self.require("routing_bias", not self.routing_bias, "false, unless the routing is dynamic")
+        if self.routing in ONE_STEP_ROUTINGS:
+            self.require(
+                "iterations", self.iterations == 1, f"1 for {self.routing} routing, which has no loop"
+            )
+        if (self.backbone or "").startswith("torchvision/"):
+            self.require("backbone_stages", self.backbone_stages == 1, "1, unless the backbone is timm's")
 
 
-def paper(image_shape: ImageShape, train_images: int) -> Preset:
+def published(image_shape: Shape) -> Architecture:
+    """The authors' network for Fashion-MNIST if the images have its size, and otherwise the one for CIFAR."""
     if image_shape[1:] != (28, 28):
-        return Preset(Recipe(), Architecture())
+        return Architecture()
     deep = "C128 C256 C512s3"
-    fashion = Architecture(
+    return Architecture(
         encoder="C32 C64", branches=("C512k7s3", deep, deep), pad_encoder=False, pad_branches=False
     )
-    return Preset(Recipe(), fashion)
 
 
-def quick(image_shape: ImageShape, train_images: int) -> Preset:
+def paper(image_shape: Shape, train_images: int) -> Preset:
+    """The published network and training."""
+    return Preset(Recipe(), published(image_shape))
+
+
+def quick(image_shape: Shape, train_images: int) -> Preset:
     """A narrow network for a first try on a CPU."""
     recipe = Recipe(
         epochs=_epochs_for(120_000, train_images, at_most=30),
@@ -97,7 +119,7 @@ def quick(image_shape: ImageShape, train_images: int) -> Preset:
     return Preset(recipe, architecture)
 
 
-def efficient(image_shape: ImageShape, train_images: int) -> Preset:
+def efficient(image_shape: Shape, train_images: int) -> Preset:
     """The most accuracy that we found for tens of minutes on a CPU."""
     is_photo, is_grey = max(image_shape[1:]) > 32, image_shape[0] == 1
     recipe = Recipe(
@@ -129,7 +151,7 @@ def efficient(image_shape: ImageShape, train_images: int) -> Preset:
     return Preset(recipe, architecture)
 
 
-def fast(image_shape: ImageShape, train_images: int) -> Preset:
+def fast(image_shape: Shape, train_images: int) -> Preset:
     """`efficient`, wider and longer, for a GPU."""
     recipe, architecture = efficient(image_shape, train_images)
     epochs, batch_size = (
@@ -141,7 +163,7 @@ def fast(image_shape: ImageShape, train_images: int) -> Preset:
     )
 
 
-def fine_tune(image_shape: ImageShape, train_images: int) -> Preset:
+def fine_tune(image_shape: Shape, train_images: int) -> Preset:
     """`efficient`'s head on a pretrained backbone, all of which goes on learning."""
     recipe, architecture = efficient(image_shape, train_images)
     recipe = replace(
@@ -157,6 +179,38 @@ def fine_tune(image_shape: ImageShape, train_images: int) -> Preset:
         {"backbone_rate": 0.2, "backbone_statistics": "updated", "routing_bias": True, "odds": "unsquashed"}
     )
     return Preset(recipe, architecture)
+
+
+PRESETS = {"quick": quick, "paper": paper, "fast": fast, "efficient": efficient, "fine-tune": fine_tune}
+
+
+def defaults(recipe: str | None, settings: Mapping[str, Any], device: torch.device) -> Defaults:
+    """As `Model.defaults`: the recipe that suits the device, and what suits the head and the backbone."""
+    name, routing, on_cpu = settings.get("backbone"), settings.get("routing", "dynamic"), device.type == "cpu"
+    recipe = recipe or ("fine-tune" if name else "efficient" if on_cpu else "fast")
+    implied: dict[str, Any] = {"reconstruction_weight": 0.0} if settings.get("head") == "linear" else {}
+    if routing != "dynamic":  # for which the recipes' values were chosen
+        implied |= {"init_std": None, "routing_bias": False}
+    if routing in ONE_STEP_ROUTINGS:
+        implied["iterations"] = 1
+    if name:
+        implied["backbone_config"] = settings.get("backbone_config") or outside_config(name)
+    if recipe != "fine-tune":
+        return Defaults(recipe, implied)
+    if not name:
+        raise UsageError("the recipe fine-tune needs a --backbone, such as timm/resnet18.a1_in1k")
+
+    network = create_network(name, implied["backbone_config"])
+    if not is_plain_convnet(network):
+        implied |= _GENTLE_FINE_TUNING
+    elif hasattr(network, "forward_intermediates"):
+        implied["backbone_stages"] = 2
+    side, patch = max(network.pretrained_cfg["input_size"][1:]), patch_size(network)
+    if on_cpu and patch >= 14:  # a plain transformer, whose positions timm interpolates
+        side = min(side, _CPU_PATCHES_ACROSS * patch)
+    elif on_cpu and not network.pretrained_cfg.get("fixed_input_size"):
+        side = min(side, _CPU_SIDE)
+    return Defaults(recipe, implied, side)
 
 
 def _epochs_for(images_seen: int, train_images: int, at_most: int) -> int:

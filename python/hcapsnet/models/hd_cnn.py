@@ -8,14 +8,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.data import ImageShape
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.hierarchy.leaves import path_end
-from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Target
-from hcapsnet.models.cnn_parts import CnnArchitecture, cross_entropy, distribution, phase_at
+from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Shape, Target
+from hcapsnet.models.cnn_parts import CnnArchitecture, cross_entropy, phase_at
 from hcapsnet.models.convolutions import keras_initialise
 from hcapsnet.models.leaves import Leaves
 from hcapsnet.recipe import Recipe
+from hcapsnet.settings import NonNegative, Share
 
 GROUPS, EXPERTS, WHOLE = range(3)  # what each stage trains
 
@@ -28,17 +28,15 @@ _LEAST_PROBABILITY = 1e-12
 @dataclass(frozen=True)
 class HdCnnArchitecture(CnnArchitecture):
     # The shares of the run at which the experts' stage and the fine-tuning start.
-    stage_starts: tuple[float, float] = (1 / 3, 2 / 3)
-    consistency_weight: float = 20.0
+    stage_starts: tuple[Share, Share] = (1 / 3, 2 / 3)
+    consistency_weight: NonNegative = 20.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        first, last = self.stage_starts
-        self.require("stage_starts", 0 <= first <= last <= 1, "two rising shares between 0 and 1")
-        self.require_at_least(0, "consistency_weight")
+        self.require("stage_starts", self.stage_starts[0] <= self.stage_starts[1], "in rising order")
 
 
-def paper(image_shape: ImageShape, train_images: int) -> Preset:
+def paper(image_shape: Shape, train_images: int) -> Preset:
     recipe = Recipe(
         epochs=60,
         batch_size=128,
@@ -55,12 +53,11 @@ def paper(image_shape: ImageShape, train_images: int) -> Preset:
 class Rear(nn.Module):
     """The last block and global average pooling, down to log-probabilities."""
 
-    def __init__(self, shape: ImageShape, classes: int, options: HdCnnArchitecture) -> None:
+    def __init__(self, shape: Shape, classes: int, options: HdCnnArchitecture) -> None:
         super().__init__()
         self.dropout = nn.Dropout(options.dropout)
         self.convolutions, shape = options.convolutions(_REAR, shape)
-        self.classifier = nn.Linear(shape[0], classes)
-        keras_initialise(self.classifier)
+        self.classifier = keras_initialise(nn.Linear(shape[0], classes))
 
     def forward(self, features: Tensor) -> Tensor:
         pooled = self.convolutions(self.dropout(features)).mean((2, 3))
@@ -80,7 +77,7 @@ class HdCnn(Model):
     experts_started: Tensor
 
     def __init__(
-        self, hierarchy: Hierarchy, image_shape: ImageShape, architecture: HdCnnArchitecture, backend: str
+        self, hierarchy: Hierarchy, image_shape: Shape, architecture: HdCnnArchitecture, backend: str
     ) -> None:
         super().__init__(hierarchy, image_shape, architecture, backend)
         self.depth = max(1, len(hierarchy.sizes) - 1)
@@ -129,7 +126,7 @@ class HdCnn(Model):
             return cross_entropy(groups, self.groups.target(targets))
         target = self.leaves.target(targets)
         if self.stage == EXPERTS:  # an image counts for the experts of its own groups alone
-            wanted = distribution(target).index_select(1, self.pair_leaves)
+            wanted = target.distribution().index_select(1, self.pair_leaves)
             return target.mean(-(wanted * output.extras["within"]).sum(1))
         drift = (self.group_shares - groups.exp().mean(0)).square().sum()
         fit = cross_entropy(output.extras["leaves"].clamp(min=_LEAST_PROBABILITY).log(), target)
@@ -138,7 +135,7 @@ class HdCnn(Model):
     def start_run(self, labels: Tensor) -> None:
         rows, counts = labels.to(self.group_shares.device).unique(dim=0, return_counts=True)
         levels = [Target(level, level.amax(1)) for level in self.hierarchy.targets(rows)]
-        images = counts.float() @ distribution(self.groups.target(levels))
+        images = counts.float() @ self.groups.target(levels).distribution()
         self.group_shares.copy_(images / images.sum().clamp(min=1))
 
     def start_epoch(self, epoch: int, epochs: int) -> None:

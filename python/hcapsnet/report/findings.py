@@ -41,7 +41,7 @@ def examine(label: str, folder: RunFolder, device: torch.device | None = None) -
     findings = Findings(
         label,
         classifier.config,
-        sum(parameter.numel() for parameter in classifier.model.parameters()),
+        classifier.model.parameter_count(),
         folder.read_history(),
         folder.read_metrics() if folder.has(METRICS) else None,
     )

@@ -13,12 +13,12 @@ from hcapsnet.errors import UsageError
 from hcapsnet.models import model_class
 from hcapsnet.recipe import Recipe
 from hcapsnet.reproduce.catalogue import ROWS, Row
-from hcapsnet.runs.devices import check_backend, choose_device
+from hcapsnet.runs.devices import choose_device
 from hcapsnet.runs.folder import METRICS, RunFolder
 from hcapsnet.runs.outputs import write_atomically
 from hcapsnet.settings import check_names
 from hcapsnet.training import TrainConfig, train
-from hcapsnet.training.config import check_new_run
+from hcapsnet.training.config import with_defaults
 
 TOTAL_SECONDS = "total-seconds.txt"
 
@@ -100,11 +100,9 @@ class Study:
     def pending(self, trials: Sequence[Trial]) -> list[Trial]:
         """The trials left to train. Mistakes in any of them show now, and not hours into the others."""
         check_names(self.budget.settings, _setting_names(self.rows[trial.row] for trial in trials))
-        for trial in trials:
-            check_new_run(self.request(trial))
         pending = [trial for trial in trials if not self.folder(trial).has(METRICS)]
-        if pending:
-            check_backend(choose_device(self.device), self.backend or "auto")
+        for trial in pending:
+            with_defaults(self.request(trial), choose_device(self.device))
         for dataset in dict.fromkeys(trial.dataset for trial in pending):
             load_dataset(dataset, replace(self.data_options(dataset), train_limit=1, test_limit=1))
         return pending

@@ -91,7 +91,6 @@ class RunFolder:
         for name in _FILES:
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
-        self.remove_derived_files()
 
     def remove_derived_files(self) -> None:
         """Remove the report and the exported model, which would pass for those of the new weights."""

@@ -8,11 +8,15 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from hcapsnet import recipe
 from hcapsnet.data import DataOptions
+from hcapsnet.models.hcapsnet import HCapsNet
 from hcapsnet.runs.config import RunConfig
 
 OLD_DATA_OPTIONS: dict[str, Any] = {"ignore_split_flags": True}
+_OLD_H_CAPSNET_FIELDS = {"backbone_features": "stages"}
 
 # Pickled classifiers name the module that held their recipe's class.
 sys.modules["hcapsnet.models.recipe"] = recipe
@@ -21,7 +25,8 @@ sys.modules["hcapsnet.models.recipe"] = recipe
 def config(stored: dict[str, Any]) -> dict[str, Any]:
     """The content of config.json, or a checkpoint's copy of it."""
     data = {**stored["data"], "options": OLD_DATA_OPTIONS | stored["data"]["options"]}
-    return {**stored, "data": data}
+    fields = _OLD_H_CAPSNET_FIELDS if stored["model"] == "h-capsnet" else {}
+    return {**stored, "data": data, "architecture": fields | stored["architecture"]}
 
 
 def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
@@ -48,3 +53,14 @@ def pickled_config(old: RunConfig) -> RunConfig:
     """The configuration of an unpickled classifier, whose missing fields would read as today's defaults."""
     options = DataOptions(**OLD_DATA_OPTIONS | vars(old.data.options))
     return replace(old, data=replace(old.data, options=options))
+
+
+def pickled_model(model: HCapsNet) -> None:
+    """Rebuild an unpickled H-CapsNet of release 0.1, whose parts were laid out differently, in place."""
+    fields = vars(model.architecture)
+    if "routing" not in fields:
+        fields.update(_OLD_H_CAPSNET_FIELDS)  # in place, since its classifier's configuration shares it
+        with torch.random.fork_rng([]):
+            rebuilt = HCapsNet(model.hierarchy, model.image_shape, model.architecture, model.backend)
+        rebuilt.to(model.level_weights).load_state_dict(model.state_dict())
+        vars(model).update(vars(rebuilt.train(model.training)))

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -11,8 +11,8 @@ from hcapsnet_ext import plans
 
 
 @contextmanager
-def preparing(device: torch.device) -> Iterator[None]:
-    """Where a step is warmed up and captured: on a side stream, with cuDNN and the routing tuning."""
+def preparing(device: torch.device, tune_plans: bool) -> Iterator[None]:
+    """Where a step is warmed up and captured: on a side stream, where cuDNN tunes itself."""
     if device.type != "cuda":
         yield
         return
@@ -21,7 +21,7 @@ def preparing(device: torch.device) -> Iterator[None]:
     side.wait_stream(main)
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
-        with torch.cuda.stream(side), plans.tuning():
+        with torch.cuda.stream(side), plans.tuning() if tune_plans else nullcontext():
             yield
     finally:
         torch.backends.cudnn.benchmark = before

@@ -8,26 +8,63 @@ from typing import Any
 
 from tqdm import tqdm
 
+from hcapsnet.data.loading import skipped_lines
 from hcapsnet.errors import UsageError
-from hcapsnet.formatting import percent
+from hcapsnet.formatting import counted, percent
+from hcapsnet.runs.devices import describe_device
 from hcapsnet.training.events import EpochStarted, Event, StepDone
 from hcapsnet.training.loop import Trainer
 
 
-def check_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise UsageError("--tensorboard needs another package: pip install tensorboard")
-
-
 class Log:
-    def __init__(self, quiet: bool) -> None:
-        self.quiet = quiet
+    """Prints a run's progress unless `quiet`, and also sends it to TensorBoard if that is asked for."""
+
+    def __init__(self, quiet: bool, tensorboard: bool) -> None:
+        if tensorboard and importlib.util.find_spec("tensorboard") is None:
+            raise UsageError("--tensorboard needs another package: pip install tensorboard")
+        self.quiet, self.tensorboard = quiet, tensorboard
         self._board: Any = None
         self._bar = tqdm(disable=True)
 
     def say(self, message: str) -> None:
         if not self.quiet:
             print(message, flush=True)
+
+    def announce(self, trainer: Trainer, folder: Path, resuming: bool) -> None:
+        """Say what is about to be trained, on what, and how."""
+        config, dataset, recipe, processes = (
+            trainer.config,
+            trainer.dataset,
+            trainer.recipe,
+            trainer.processes,
+        )
+        splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
+        counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
+        levels = zip(config.hierarchy.level_names, config.hierarchy.sizes, strict=True)
+        model = f"{config.model}, {trainer.model.parameter_count():,} parameters"
+        backbone = getattr(config.architecture, "backbone", None)
+        manner = [describe_device(processes.device), str(recipe.precision)]
+        manner += ["compiled"] * trainer.step.compiled + ["CUDA graph"] * trainer.step.captured
+        manner += [f"{processes.count} processes"] * (processes.count > 1)
+        start = ", from the start: there was no checkpoint to resume" * resuming
+        if trainer.has_begun:
+            start = f", resumed at epoch {len(trainer.progress.history) + 1}, step {trainer.progress.step}"
+        elif config.init_from:
+            start = f", from the weights of {config.init_from}"
+        lines = {
+            "Data": f"{dataset.name}: {counts} images of {'×'.join(map(str, config.image_shape))}. "
+            + dataset.note,
+            "Levels": ", ".join(f"{name} ({size})" for name, size in levels),
+            "Model": f"{model}, on the pretrained {backbone}" if backbone else model,
+            "Recipe": f"{config.recipe_name}: {counted(recipe.epochs, 'epoch')}, batch {recipe.batch_size}, "
+            f"seed {config.seed}, {'with' if recipe.flip else 'without'} flips",
+            "Device": ", ".join(manner),
+            "Routing": trainer.model.routing_path() or "none in this model",
+            "Run": f"{folder}{start}",
+        }
+        if dataset.skipped:
+            self.say(skipped_lines(dataset.skipped))
+        self.say("\n".join(f"{label:<8} {text}".rstrip() for label, text in lines.items()))
 
     def follow(self, trainer: Trainer, events: Iterable[Event]) -> None:
         epochs = trainer.recipe.epochs
@@ -55,10 +92,11 @@ class Log:
         )
 
     def open_tensorboard(self, folder: Path, epochs_done: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        if self.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
 
-        # Purging hides the epochs that an earlier attempt logged after its last checkpoint.
-        self._board = SummaryWriter(str(folder), purge_step=epochs_done + 1)
+            # Purging hides the epochs that an earlier attempt logged after its last checkpoint.
+            self._board = SummaryWriter(str(folder), purge_step=epochs_done + 1)
 
     def _epoch(self, record: Mapping[str, Any], epochs: int) -> None:
         parts = [f"Epoch {record['epoch']}/{epochs}", f"loss {record['loss']:.4f}"]

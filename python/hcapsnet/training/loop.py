@@ -60,6 +60,10 @@ class Trainer:
     def finished(self) -> bool:
         return len(self.progress.history) == self.recipe.epochs
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.progress.history or self.progress.step)
+
     def start(self) -> None:
         mean, deviation = pixel_statistics(self.dataset.train)
         self.model.pixel_mean.fill_(mean)

@@ -44,18 +44,7 @@ class Processes:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` in the main process, and give every process its result or its complaint."""
-        if self.count == 1:
-            return action()
-        outcome: Any = None
-        if self.is_main:
-            try:
-                outcome = action()
-            except (UsageError, OSError) as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return self.gather(self.on_each(lambda: action() if self.is_main else None))[0]  # type: ignore[return-value]
 
     def on_each(self, action: Callable[[], T]) -> T:
         """Run `action` in every process. Each gets its own result, or all get the first complaint."""
@@ -65,7 +54,7 @@ class Processes:
         try:
             result = action()
         except (UsageError, OSError) as error:
-            complaint = f"in process {self.rank}: {error}"
+            complaint = f"in process {self.rank}: {error}" if self.rank else str(error)
         if complaint := next(filter(None, self.gather(complaint)), None):
             raise UsageError(complaint)
         return result

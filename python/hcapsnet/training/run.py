@@ -4,126 +4,93 @@ import itertools
 import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hcapsnet import limits
-from hcapsnet.data import Dataset, load_dataset
-from hcapsnet.data.loading import skipped_lines
 from hcapsnet.errors import UsageError
-from hcapsnet.formatting import counted
-from hcapsnet.runs.classifier import Classifier, load
 from hcapsnet.runs.config import RunConfig
-from hcapsnet.runs.devices import check_backend, choose_device, describe_device
-from hcapsnet.runs.folder import CHECKPOINT, HISTORY, METRICS, TENSORBOARD, RunFolder
-from hcapsnet.runs.held_out import reload_dataset
-from hcapsnet.runs.schema import CheckpointToResume
-from hcapsnet.training.config import (
-    TrainConfig,
-    check_new_run,
-    configure_new_run,
-    configure_resumed_run,
-    with_defaults,
-)
-from hcapsnet.training.log import Log, check_tensorboard
+from hcapsnet.runs.devices import choose_device, describe_device
+from hcapsnet.runs.folder import HISTORY, METRICS, TENSORBOARD, RunFolder
+from hcapsnet.training.config import TrainConfig
+from hcapsnet.training.log import Log
 from hcapsnet.training.loop import Trainer
-from hcapsnet.training.memory import SMALLER_STEP, check_request, check_run
 from hcapsnet.training.processes import Processes, join_processes
-from hcapsnet.training.same_inputs import agree_on
 from hcapsnet.training.saving import Saver
-from hcapsnet.training.warm_start import following, inherit
+from hcapsnet.training.starts import new_run, resumed_run, warm_start
 
 
 def train(request: TrainConfig) -> Path:
-    """Train, test, and return the run folder. Resuming a finished run changes nothing."""
+    """Train a model, test it, and write its run folder. Resuming a finished run changes nothing.
+
+    Args:
+        request: what to train, as in `TrainConfig("photos/", recipe="quick")`.
+
+    Returns:
+        The run folder, which `hcapsnet.load` opens.
+    """
     device = choose_device(request.device)
     if device.type not in ("cpu", "cuda"):
         raise UsageError(f"training runs on cpu or cuda, not {device.type}")
-    if request.tensorboard:
-        check_tensorboard()
     with ExitStack() as cleanup:
         processes = cleanup.enter_context(join_processes(device))
         cleanup.enter_context(torch.random.fork_rng([processes.device] if device.type == "cuda" else []))
-        log = Log(quiet=request.quiet or not processes.is_main)
+        log = Log(request.quiet or not processes.is_main, request.tensorboard)
         cleanup.callback(log.close)
         try:
             return _train(request, processes, log, cleanup).path
         except (MemoryError, RuntimeError) as error:
             if not limits.is_out_of_memory(error):
                 raise
-            raise UsageError(f"out of memory while training on {processes.device}; {SMALLER_STEP}") from error
+            raise UsageError(
+                f"out of memory while training on {processes.device}; "
+                "try a smaller --set batch_size=N, --image-size or --set width=X"
+            ) from error
 
 
 def _train(request: TrainConfig, processes: Processes, log: Log, cleanup: ExitStack) -> RunFolder:
     # Only the main process touches the folder, so machines need not share a file system.
     folder = processes.on_main(lambda: _choose_folder(request))
     stored = processes.on_main(lambda: _stored_config(request, folder))
-    earlier = None
-    if request.init_from is not None and stored is None:
-        earlier = processes.on_each(partial(load, request.init_from, "cpu"))
-        request = following(request, earlier.config, folder)
-    config, dataset = processes.on_each(lambda: _configure(request, stored, earlier, processes))
-    config = agree_on(config, dataset, processes)
-    if config == stored and processes.on_main(lambda: folder.has(METRICS)):
-        log.say(f"{folder.path} has already finished.")
-        return folder
-
-    processes.on_each(lambda: check_run(config, processes))  # with the images in memory, and on resuming
-    trainer = Trainer(config, dataset, processes)
-    saver = Saver(trainer, folder)
-    if stored is not None:
+    if stored:
         processes.on_main(lambda: cleanup.enter_context(folder.locked()))
-    checkpoint = processes.on_main(
-        lambda: (
-            folder.read_checkpoint(needing=CheckpointToResume)[1]
-            if stored and folder.has(CHECKPOINT)
-            else None
-        )
-    )
-    begun = checkpoint is not None
-    if earlier is not None:
-        inherit(trainer.model, earlier.model)
-    elif checkpoint is None:
-        if config.init_from:
-            raise UsageError(
-                f"{folder.path} stopped before it had any weights; start it again with --overwrite"
-            )
-        trainer.start()
+        trainer = resumed_run(request, stored, folder, processes)
+        if trainer.config == stored and processes.on_main(lambda: folder.has(METRICS)):
+            log.say(f"{folder.path} has already finished.")
+            return folder
     else:
-        try:
-            trainer.restore(checkpoint)
-        except (AttributeError, RuntimeError, TypeError) as error:
-            if limits.is_out_of_memory(error):
-                raise
-            raise folder.damaged(CHECKPOINT, f"its tensors do not fit its configuration: {error}") from error
-    del checkpoint  # it maps a file whose disk space the next checkpoint should free
+        trainer = warm_start(request, processes) if request.init_from else new_run(request, processes)
+        # Only now, when the request has proved good, is anything created or removed.
+        processes.on_main(lambda: _claim(request, folder, cleanup))
 
-    def claim() -> None:
-        """Only now, when the request has proved good, is anything created or removed."""
-        if stored is None:
-            cleanup.enter_context(folder.locked())
-            _stored_config(replace(request, resume=False), folder)  # a run may have appeared meanwhile
-            folder.clear()
-        elif not trainer.finished:
-            folder.remove_derived_files()
-        (folder.path / METRICS).unlink(missing_ok=True)
-        folder.write_config(config)
-        folder.write_history(trainer.progress.history)
-        if request.tensorboard:
-            log.open_tensorboard(folder.path / TENSORBOARD, len(trainer.progress.history))
-
-    processes.on_main(claim)
-    if earlier is not None or (begun and config != stored):
+    processes.on_main(lambda: _open(folder, trainer, log))
+    saver = Saver(trainer, folder)
+    if trainer.config.init_from or trainer.has_begun:
         saver.save()  # or the inherited weights, the data's new place or the added epochs could be forgotten
-    _announce(trainer, folder, request.resume, log)
+    log.announce(trainer, folder.path, request.resume)
     with closing(saver.fit()) as events:
         log.follow(trainer, events)
     metrics = {**trainer.test(), **_circumstances(trainer)}
     processes.on_main(lambda: folder.write_metrics(metrics))
     return folder
+
+
+def _claim(request: TrainConfig, folder: RunFolder, cleanup: ExitStack) -> None:
+    cleanup.enter_context(folder.locked())
+    _stored_config(replace(request, resume=False), folder)  # a run may have appeared meanwhile
+    folder.clear()
+
+
+def _open(folder: RunFolder, trainer: Trainer, log: Log) -> None:
+    """Make the folder describe the run as it is about to go on."""
+    if not trainer.finished:
+        folder.remove_derived_files()
+    (folder.path / METRICS).unlink(missing_ok=True)
+    folder.write_config(trainer.config)
+    folder.write_history(trainer.progress.history)
+    log.open_tensorboard(folder.path / TENSORBOARD, len(trainer.progress.history))
 
 
 def _choose_folder(request: TrainConfig) -> RunFolder:
@@ -149,6 +116,8 @@ def _stored_config(request: TrainConfig, folder: RunFolder) -> RunConfig | None:
     """The configuration of the run to resume, or None if a new one is to start."""
     if request.resume and folder.holds_a_run():
         return folder.read_config()
+    if request.init_from and os.path.realpath(folder.path) == os.path.realpath(request.init_from):
+        raise UsageError("--init-from would be overwritten by the new run; choose another --out")
     folder.check_writable()
     if folder.holds_a_run():
         folder.check_replaceable()
@@ -159,74 +128,10 @@ def _stored_config(request: TrainConfig, folder: RunFolder) -> RunConfig | None:
     return None
 
 
-def _configure(
-    request: TrainConfig, stored: RunConfig | None, earlier: Classifier | None, processes: Processes
-) -> tuple[RunConfig, Dataset]:
-    device = processes.device
-    if stored is None:
-        if request.data is None:
-            raise UsageError(f"{request.out} holds no run to resume; name the data to start one")
-        check_new_run(request)
-        check_backend(device, request.backend or "auto")
-        data, request = request.data, with_defaults(request, device)
-        dataset = load_dataset(data, request.data_options, check=partial(check_request, request, processes))
-        if earlier is not None:
-            dataset = dataset.after(earlier.image_record)
-        return configure_new_run(request, dataset, device), dataset
-    config = configure_resumed_run(request, stored)
-    check_backend(device, config.backend)
-    if request.data is None and config.data.is_gone():
-        raise UsageError(
-            f"the run's data is no longer at {config.data.source}; name its new place before --resume"
-        )
-    return reload_dataset(config, request.data or config.data.source)
-
-
-def _announce(trainer: Trainer, folder: RunFolder, resuming: bool, log: Log) -> None:
-    config, dataset, recipe, processes = trainer.config, trainer.dataset, trainer.recipe, trainer.processes
-    if dataset.skipped:
-        log.say(skipped_lines(dataset.skipped))
-    splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
-    counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
-    levels = zip(config.hierarchy.level_names, config.hierarchy.sizes, strict=True)
-    parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
-    backbone = getattr(config.architecture, "backbone", None)
-    manner = [describe_device(processes.device), str(recipe.precision)]
-    manner += ["compiled"] * trainer.step.compiled + ["CUDA graph"] * trainer.step.captured
-    manner += [f"{processes.count} processes"] * (processes.count > 1)
-    where, progress = str(folder.path), trainer.progress
-    if progress.history or progress.step:
-        where += f", resumed at epoch {len(progress.history) + 1}, step {progress.step}"
-    elif config.init_from:
-        where += f", from the weights of {config.init_from}"
-    elif resuming:
-        where += ", from the start: there was no checkpoint to resume"
-    for label, text in (
-        (
-            "Data",
-            f"{dataset.name}: {counts} images of {'×'.join(map(str, config.image_shape))}. {dataset.note}",
-        ),
-        ("Levels", ", ".join(f"{name} ({size})" for name, size in levels)),
-        (
-            "Model",
-            f"{config.model}, {parameters:,} parameters"
-            + (f", on the pretrained {backbone}" if backbone else ""),
-        ),
-        (
-            "Recipe",
-            f"{config.recipe_name}: {counted(recipe.epochs, 'epoch')}, batch {recipe.batch_size}, "
-            f"seed {config.seed}",
-        ),
-        ("Device", ", ".join(manner)),
-        ("Routing", trainer.model.routing_path() or "none in this model"),
-        ("Run", where),
-    ):
-        log.say(f"{label:<8} {text}".rstrip())
-
-
 def _circumstances(trainer: Trainer) -> dict[str, Any]:
     history = trainer.progress.history
     return {
+        "skipped": list(trainer.dataset.skipped),
         "backend": trainer.model.routing_path(),
         "device": describe_device(trainer.processes.device),
         "processes": trainer.processes.count,
@@ -234,7 +139,7 @@ def _circumstances(trainer: Trainer) -> dict[str, Any]:
         "compiled": trainer.step.compiled,
         "cuda_graph": trainer.step.captured,
         "torch": str(torch.__version__),
-        "parameters": sum(parameter.numel() for parameter in trainer.model.parameters()),
+        "parameters": trainer.model.parameter_count(),
         "epochs": len(history),
         "steps": len(history) * trainer.batches.steps,
         "train_seconds": sum(record["seconds"] for record in history),

@@ -8,7 +8,7 @@ from hcapsnet.runs.config import RunConfig
 from hcapsnet.training.processes import Processes
 
 
-def agree_on(config: RunConfig, dataset: Dataset, processes: Processes) -> RunConfig:
+def main_config(config: RunConfig, dataset: Dataset, processes: Processes) -> RunConfig:
     """The main process's configuration. The others' may differ from it only in where the data lies."""
     if processes.count == 1:
         return config

@@ -119,7 +119,7 @@ class TrainingStep:
         if self._stage == self.model.stage:
             return
         self.release()
-        with capture.preparing(self.processes.device):
+        with capture.preparing(self.processes.device, self._objective.recipe.tune_plans):
             # The trials come before `_wrap`, so that a process that fails one leaves no other waiting.
             if self.compiled and not self._works("compile", partial(self.warm_up, 1)):
                 self.compiled = False
@@ -198,6 +198,10 @@ class TrainingStep:
 
     def _wrap(self) -> None:
         if self.processes.count > 1:
+            # It would wait for the gradients of weights that the loss never uses, as some backbones have.
+            self.warm_up(1)
+            for parameter in self.model.parameters():
+                parameter.requires_grad_(parameter.grad is not None)
             self._forward = DistributedDataParallel(self._objective, gradient_as_bucket_view=True)
 
     def _capture(self) -> None:

@@ -251,9 +251,12 @@ def test_backbones_take_grey_images_and_learn_more_slowly(name):
         ({"encoder": "C8 X"}, "'X' in 'C8 X' is not a layer"),
         ({"backbone": "resnet18"}, "timm/NAME or torchvision/NAME"),
         ({"backbone": "torchvision/nothing"}, "no classification model"),
-        ({"backbone": "timm/nothing"}, "no model"),
-        ({"backbone": "timm/resnet18.nothing"}, "no weights"),
+        ({"backbone": "timm/nothing"}, "Unknown model"),
+        ({"backbone": "timm/resnet18.nothing"}, "Invalid pretrained tag"),
         ({"head": "linear"}, "reconstruction_weight must be 0"),
+        ({"routing": "self"}, "iterations must be 1"),
+        ({"routing": "em", "routing_bias": True}, "routing_bias must be false"),
+        ({"backbone": "torchvision/resnet18", "backbone_stages": 2}, "unless the backbone is timm's"),
     ],
 )
 def test_bad_architectures_are_named(changes, message):

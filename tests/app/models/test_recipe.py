@@ -49,7 +49,7 @@ def test_settings_are_read_from_text_and_survive_json():
         ({"learning_rate": "NaN"}, "must be a number"),
         ({"optimizer": "lion"}, "one of adam, adamw, sgd, nesterov"),
         ({"shift": 2}, "between 0 and 1"),
-        ({"milestones": "[[41, 0.1]]"}, "share between 0 and 1"),
+        ({"milestones": "[[41, 0.1]]"}, "a number between 0 and 1"),
     ],
 )
 def test_bad_settings_are_named(changes, message):

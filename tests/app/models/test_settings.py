@@ -34,15 +34,15 @@ def test_a_value_takes_its_fields_type(name, value, expected):
 @pytest.mark.parametrize(
     ("name", "value", "expected"),
     [
-        ("width", float("inf"), "a number"),
-        ("width", "1e999", "a number"),
-        ("width", 10**400, "a number"),
-        ("width", object(), "a number"),
-        ("max_side", "2.0", "a whole number"),
+        ("width", float("inf"), "a number above 0"),
+        ("width", "1e999", "a number above 0"),
+        ("width", 10**400, "a number above 0"),
+        ("width", object(), "a number above 0"),
+        ("max_side", "2.0", "a whole number of at least 1"),
         ("flip", "1", "true or false"),
-        ("init_std", "small", "a number or null"),
-        ("milestones", "[[0.5]]", "[[a number, a number], ...]"),
-        ("milestones", "[" * 10**5, "[[a number, a number], ...]"),
+        ("init_std", "small", "a number of at least 0 or null"),
+        ("milestones", "[[0.5]]", "[[a number between 0 and 1, a number of at least 0], ...]"),
+        ("milestones", "[" * 10**5, "[[a number between 0 and 1, a number of at least 0], ...]"),
     ],
     ids=lambda value: type(value).__name__,
 )

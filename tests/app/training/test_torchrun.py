@@ -46,6 +46,10 @@ def test_two_processes_train_like_one(launched, corners, tmp_path):
     assert (found["processes"], found["images"], found["decodings"]) == (2, 8, expected["decodings"])
 
 
+def test_weights_that_the_loss_never_uses_do_not_stop_the_run(launched):
+    assert "spare.weight" in weights(launched / "spare") and len(history(launched / "spare")) == 2
+
+
 def test_the_processes_agree(launched):
     first, second = (torch.load(launched / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first["model"], second["model"], rtol=0, atol=0)

@@ -13,7 +13,7 @@ from hcapsnet.hierarchy.probabilities import fit_temperature
 from hcapsnet.runs.evaluation import summarise
 from hcapsnet.runs.folder import RunFolder
 from hcapsnet.training import TrainConfig, train
-from hcapsnet.training.config import with_defaults
+from hcapsnet.training.config import choose_preset, with_defaults
 from hcapsnet.training.loop import Trainer
 
 VALIDATED = DataOptions(val_fraction=0.25)
@@ -78,7 +78,7 @@ def test_a_later_epoch_is_kept_within_the_tolerance_of_the_best(
 
 def test_efficient_learns_and_resumes_bit_for_bit(corners, tmp_path, monkeypatch):
     def request(name, **changes):
-        settings = {"encoder": "C8 P C16", "epochs": 8, "flip": False, "crop": 0.8}
+        settings = {"encoder": "C8 P C16", "epochs": 8, "crop": 0.8}
         return TrainConfig(
             corners, settings=settings, device="cpu", out=tmp_path / name, quiet=True, **changes
         )
@@ -120,3 +120,19 @@ def test_balancing_draws_every_class_equally_often(tmp_path, balance, share):
     drawn = torch.cat([trainer.batches.plan(epoch)[0].flatten() for epoch in range(100)])
     (rare,) = trainer.config.hierarchy.find(1, "top/left")
     assert (trainer.dataset.train.labels[drawn, 1] == rare).float().mean() == pytest.approx(share, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("data", "changes", "flips"),
+    [
+        ("letters", {}, False),
+        ("letters", {"recipe": "fast"}, False),
+        ("letters", {"settings": {"flip": "true"}}, True),
+        ("mnist", {}, False),
+        ("cifar10", {}, True),
+        ("cifar10", {"recipe": "paper"}, False),
+    ],
+)
+def test_images_are_mirrored_only_on_request_or_where_that_is_known_to_suit(data, changes, flips):
+    request = with_defaults(TrainConfig(data, **changes), torch.device("cpu"))
+    assert choose_preset(request, (1, 8, 8), 100).recipe.flip == flips

@@ -57,13 +57,14 @@ def test_what_the_earlier_run_has_seen_is_never_scored(grown, learnt_run, tmp_pa
 
 
 def test_the_head_of_efficient_answers_alike_with_one_more_class(corners, grown, tmp_path, monkeypatch):
-    settings = {"encoder": "C8 P C16", "epochs": 1, "iterations": 1}
+    settings = {"encoder": "C8 P C16", "epochs": 1, "iterations": 1, "flip": True}
     first = train(TrainConfig(corners, settings=settings, device="cpu", out=tmp_path / "first", quiet=True))
     monkeypatch.setattr(Trainer, "fit", None)
     with pytest.raises(TypeError):
         train(request(grown, first, tmp_path / "second"))
     before, after = (hcapsnet.load(run, "cpu").capsules(corners)[1] for run in (first, tmp_path / "second"))
     torch.testing.assert_close(after[:, 1:], before)
+    assert not hcapsnet.load(tmp_path / "second").config.recipe.flip  # it has to be asked for again
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ def test_the_head_of_efficient_answers_alike_with_one_more_class(corners, grown,
     [
         ({"settings": {"width": 2}}, "do not fit"),
         ({"recipe": "paper"}, "keeps the recipe quick"),
+        ({"settings": {"routing": "em"}}, "keeps the dynamic routing"),
         ({"model": "b-cnn"}, "h-capsnet only"),
     ],
 )

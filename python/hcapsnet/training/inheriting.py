@@ -1,6 +1,5 @@
-"""`--init-from`: a new run that starts with an earlier run's settings and weights."""
+"""What a run that starts with `--init-from` takes over from the earlier one."""
 
-import os
 from dataclasses import replace
 
 import torch
@@ -10,34 +9,34 @@ from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.models import DEFAULT_MODEL
 from hcapsnet.models.base import Model
 from hcapsnet.runs.config import RunConfig
-from hcapsnet.runs.folder import RunFolder
 from hcapsnet.training.config import TrainConfig
 
-# Where each of a branch's tensors has its classes.
-_CLASS_AXES = {"routing.weight": 1, "routing.bias": 0, "linear.weight": 0, "linear.bias": 0}
 
-
-def following(request: TrainConfig, earlier: RunConfig, out: RunFolder) -> TrainConfig:
+def inherit_settings(request: TrainConfig, earlier: RunConfig) -> TrainConfig:
     """`request`, with the earlier run's settings and image size wherever it names none."""
-    assert request.init_from is not None
-    if os.path.realpath(out.path) == os.path.realpath(request.init_from):
-        raise UsageError("--init-from would be overwritten by the new run; choose another --out")
-    if {earlier.model, request.model or DEFAULT_MODEL} != {DEFAULT_MODEL}:
+    if {earlier.model, request.model_name} != {DEFAULT_MODEL}:
         raise UsageError(f"--init-from works for the model {DEFAULT_MODEL} only")
     if request.recipe not in (None, earlier.recipe_name):
         raise UsageError(f"--init-from keeps the recipe {earlier.recipe_name}; change its fields with --set")
+    if request.settings.get("routing") not in (None, earlier.architecture.routing):
+        raise UsageError(
+            f"--init-from keeps the {earlier.architecture.routing} routing, as its weights need it"
+        )
     given, (_, height, width) = request.data_options, earlier.image_shape
     options = replace(
         given,
         image_size=given.image_size or (height if height == width else None),
         pixel_range=given.pixel_range or earlier.data.pixel_range,
     )
-    settings = earlier.recipe.to_dict() | earlier.architecture.to_dict() | dict(request.settings)
-    return replace(request, recipe=earlier.recipe_name, settings=settings, data_options=options)
+    settings = earlier.recipe.to_dict() | earlier.architecture.to_dict()
+    del settings["flip"]  # a new class may be the mirror image of another
+    return replace(
+        request, recipe=earlier.recipe_name, settings={**settings, **request.settings}, data_options=options
+    )
 
 
 @torch.no_grad()
-def inherit(model: Model, earlier: Model) -> None:
+def inherit_weights(model: Model, earlier: Model) -> None:
     """Copy the weights. A class keeps its own wherever it now stands, and a new class starts afresh."""
     ours, theirs = model.state_dict(), earlier.state_dict()
     encoders = [
@@ -51,14 +50,21 @@ def inherit(model: Model, earlier: Model) -> None:
     new, old = _indices(model.hierarchy), _indices(earlier.hierarchy)
     for name in (ours.keys() & theirs.keys()) - {"level_weights"}:
         target, source = ours[name], theirs[name]
-        axis = _CLASS_AXES.get(name.split(".", 2)[-1]) if name.startswith("branches.") else None
-        if axis is None:
+        if (axis := _class_axis(model, name)) < 0:
             if target.shape == source.shape:
                 target.copy_(source)
         elif target.select(axis, 0).shape == source.select(axis, 0).shape:
             for names in new.keys() & old.keys():
                 if len(names) - 1 == int(name.split(".")[1]):
                     target.select(axis, new[names]).copy_(source.select(axis, old[names]))
+
+
+def _class_axis(model: Model, name: str) -> int:
+    """The axis along which the tensor of that name has its level's classes, or -1 if there is none."""
+    owner, _, own_name = name.rpartition(".")
+    if owner.startswith("branches.") and owner.endswith(".linear"):
+        return 0
+    return getattr(model.get_submodule(owner), "parameter_axes", {}).get(own_name, "").find("J")
 
 
 def _indices(hierarchy: Hierarchy) -> dict[tuple[str, ...], int]:
