@@ -13,17 +13,21 @@ _DATA_OPTIONS = ("data_dir", *_TABLE_OPTIONS, "pixel_range", "test_limit", "skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("data", nargs="?", metavar="DATA", help="default: the data that it was trained on")
+    parser.add_argument("run", metavar="RUN", help="the run folder of the trained model")
+    parser.add_argument(
+        "data", nargs="?", metavar="DATA", help="labelled images (default: the run's own test images)"
+    )
     parser.add_argument(
         "--moved",
         action="store_true",
-        help="DATA is the run's own data in a new place: use the same test split",
+        help="DATA is the run's own data in a new place, so its test split is used",
     )
     parser.add_argument(
         "--allow-seen", action="store_true", help="also score images that the run was trained or validated on"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON in the form of metrics.json")
+    parser.add_argument(
+        "--json", action="store_true", help="print the results as JSON, in the form of metrics.json"
+    )
     shared.add_device_arguments(parser)
     shared.add_data_arguments(parser, only=_DATA_OPTIONS)
 
@@ -38,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         allow_seen=arguments.allow_seen,
         **shared.data_options(arguments),
     )
-    if metrics["skipped"]:
+    if metrics["skipped"] and arguments.json:
         print(skipped_lines(metrics["skipped"]), file=sys.stderr)
     if metrics["seen"]:
         seen = f"{metrics['seen']:,} of the {metrics['images']:,} images"

@@ -5,8 +5,10 @@ HELP = "Export a trained model to ONNX."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/model.onnx")
+    parser.add_argument("run", metavar="RUN", help="the run folder of the trained model")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="the file to write (default: RUN/model.onnx)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

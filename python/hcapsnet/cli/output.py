@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hcapsnet.data.loading import skipped_lines
 from hcapsnet.formatting import HIERARCHICAL_METRICS, LEVEL_METRICS, counted, percent, table
 
 _DECODINGS = {"argmax": "Each level's best class (argmax)", "path": "Best valid path"}
@@ -13,12 +14,19 @@ def metrics_table(metrics: Mapping[str, Any]) -> str:
     """The figures of metrics.json as tables."""
     lines = [f"Results on {counted(metrics['images'], 'test image')}, in %"]
     leaves = metrics["leaves"]
+    if metrics["skipped"]:
+        lines.append(skipped_lines(metrics["skipped"]))
     if leaves["images"]:
         lines += [
             "",
             f"Accuracy on the leaves: {percent(leaves['accuracy'])} of {counted(leaves['images'], 'image')}; "
             f"mean recall {percent(leaves['mean_recall'])}",
         ]
+    if leaves["severity"] is not None:
+        lines.append(
+            f"Severity of mistakes: {leaves['severity']:.2f} (the mean number of levels up to the lowest "
+            "common ancestor)"
+        )
     for key, title in _DECODINGS.items():
         decoding = metrics["decodings"][key]
         header, rows = ["level", *LEVEL_METRICS.values(), "images"], []

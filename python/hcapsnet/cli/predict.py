@@ -27,24 +27,29 @@ Record = dict[str, Any]  # one answer, as --json prints it
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run folder")
-    add("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="folders are searched at any depth")
+    add("run", metavar="RUN", help="the run folder of the trained model")
+    add("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="image files, or folders to search at any depth")
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print a JSON list")
-    form.add_argument("--csv", action="store_true", help="print a CSV table")
+    form.add_argument("--json", action="store_true", help="print the answers as a JSON list")
+    form.add_argument("--csv", action="store_true", help="print the answers as a CSV table")
+    add(
+        "--only",
+        metavar="NAME",
+        help="answer within the branch of this class, which all the images belong to",
+    )
     add("--min-score", type=float, metavar="S", help="stop at the deepest level that scores at least S")
     add(
         "--min-probability",
         type=float,
         metavar="P",
-        help="stop at the deepest level that is at least P likely",
+        help="stop at the deepest level whose probability is at least P",
     )
-    add("--top", type=int, metavar="K", help="give the K best paths, a line or record for each")
+    add("--top", type=int, metavar="K", help="give the K best paths for each image")
     add(
         "--decoding",
         choices=("path", "argmax"),
         default="path",
-        help="the best valid path (default), or each level's best class on its own",
+        help="answer with the best valid path (the default), or with each level's best class on its own",
     )
     shared.add_device_arguments(parser)
 
@@ -74,10 +79,13 @@ def _classify(
 ) -> "list[list[Prediction]]":
     limits = {"min_score": arguments.min_score, "min_probability": arguments.min_probability}
     if arguments.top is None:
-        return [[best] for best in classifier.predict(pixels, decoding=arguments.decoding, **limits)]
+        return [
+            [best]
+            for best in classifier.predict(pixels, decoding=arguments.decoding, only=arguments.only, **limits)
+        ]
     if arguments.decoding != "path" or set(limits.values()) != {None}:
         raise UsageError("--top gives whole paths, so it takes no minimum and no other --decoding")
-    return classifier.best_paths(pixels, arguments.top)
+    return classifier.best_paths(pixels, arguments.top, only=arguments.only)
 
 
 def _records(

@@ -14,16 +14,41 @@ HELP = "Run the published experiments, and write tables of our figures beside th
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("tables", nargs="*", metavar="TABLE", help=f"{', '.join(TABLES)}; with none, list their rows")
+    add(
+        "tables",
+        nargs="*",
+        metavar="TABLE",
+        help=f"any of {', '.join(TABLES)}; without one, they are listed with their rows",
+    )
     add("--rows", type=_names, metavar="A,B", help="train only these rows")
     add("--datasets", type=_names, metavar="A,B", help="train only on these datasets")
-    add("--seeds", type=_names, default=["0", "1", "2"], metavar="S,T", help="the seeds (default: 0,1,2)")
-    add("--data-dir", action="append", default=[], metavar="NAME=DIR", help="a dataset's files; repeatable")
-    add("--out", type=Path, default=Path("results"), metavar="DIR", help="for tables and runs (results)")
-    add("--tables-only", action="store_true", help="train nothing; write the tables of the finished runs")
+    add(
+        "--seeds",
+        type=_names,
+        default=["0", "1", "2"],
+        metavar="S,T",
+        help="the random seeds, with a run for each (default: 0,1,2)",
+    )
+    add(
+        "--data-dir",
+        action="append",
+        default=[],
+        metavar="NAME=DIR",
+        help="the folder of a dataset's files; may be repeated",
+    )
+    add(
+        "--out",
+        type=Path,
+        default=Path("results"),
+        metavar="DIR",
+        help="the folder for the tables and runs (default: results)",
+    )
+    add(
+        "--tables-only", action="store_true", help="write the tables from the finished runs, without training"
+    )
     add("--quiet", action="store_true", help="print one line for each run")
     shared.add_device_arguments(parser, backend=None)
-    add("--epochs", type=int, metavar="N", help="instead of each recipe's")
+    add("--epochs", type=int, metavar="N", help="the number of epochs (default: each recipe's)")
     shared.add_settings_argument(parser)
     shared.add_data_arguments(parser, only=("train_limit", "test_limit", "val_fraction"))
 

@@ -5,11 +5,12 @@ the one that `decode_path` gives, whatever the temperature.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from hcapsnet.hierarchy.leaves import leaf_indices, leaves_of, log_path_scores
+from hcapsnet.hierarchy.leaves import leaf_indices, leaves_of, log_path_scores, path_end
 from hcapsnet.hierarchy.tree import MISSING, Hierarchy
 
 _TEMPERATURES = (1e-3, 1e3)
@@ -19,16 +20,17 @@ _BISECTIONS = 24
 def class_probabilities(hierarchy: Hierarchy, scores: Sequence[Tensor], temperature: float) -> list[Tensor]:
     """For each level, float32 [N, K]. A level sums to 1, less the leaves above it; in a DAG, to more."""
     leaves = (_log_leaf_scores(hierarchy, scores) / temperature).softmax(dim=1)
+    # Indices are worked out in Python, so that an exported model holds them as constants.
+    starts = [0, *accumulate(hierarchy.sizes)]
     pairs = [
-        (leaf, *above) for leaf, end in enumerate(leaves_of(hierarchy)) for above in hierarchy.ancestors(*end)
+        (leaf, starts[level] + index)
+        for leaf, end in enumerate(leaves_of(hierarchy))
+        for level, index in hierarchy.ancestors(*end)
     ]
-    sources, levels, classes = torch.tensor(pairs, device=leaves.device).T
-    return [
-        leaves.new_zeros(len(leaves), size)
-        .index_add(1, classes[levels == level], leaves[:, sources[levels == level]])
-        .clamp(max=1)
-        for level, size in enumerate(hierarchy.sizes)
-    ]
+    sources, columns = (torch.tensor(part, device=leaves.device) for part in zip(*pairs, strict=True))
+    shares = leaves.index_select(1, sources)
+    sums = leaves.new_zeros(leaves.shape[0], starts[-1]).scatter_add(1, columns.expand_as(shares), shares)
+    return list(sums.clamp(max=1).split(list(hierarchy.sizes), dim=1))
 
 
 def fit_temperature(hierarchy: Hierarchy, scores: Sequence[Tensor], labels: Tensor) -> float | None:
@@ -51,6 +53,7 @@ def fit_temperature(hierarchy: Hierarchy, scores: Sequence[Tensor], labels: Tens
 
 def _log_leaf_scores(hierarchy: Hierarchy, scores: Sequence[Tensor]) -> Tensor:
     by_path = log_path_scores(hierarchy, scores)
-    ends = leaf_indices(hierarchy, torch.tensor(hierarchy.paths)).to(by_path.device)
-    empty = by_path.new_full((len(by_path), int(ends.max()) + 1), -torch.inf)
+    places = {leaf: place for place, leaf in enumerate(leaves_of(hierarchy))}
+    ends = torch.tensor([places[path_end(path)] for path in hierarchy.paths], device=by_path.device)
+    empty = by_path.new_full((by_path.shape[0], len(places)), -torch.inf)
     return empty.scatter_reduce(1, ends.expand_as(by_path), by_path, "amax")

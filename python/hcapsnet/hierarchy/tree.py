@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from collections import Counter, defaultdict
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hcapsnet.errors import UsageError
+from hcapsnet.formatting import some_of
 from hcapsnet.tables.names import clean_name
 from hcapsnet.tables.options import REPEATED_NAMES, TableOptions
 
@@ -153,6 +155,26 @@ class Hierarchy:
         """The (level, index) of a class and of all above it, along every path."""
         above = (self.ancestors(level - 1, parent) for parent in self._parents.get((level, index), ()))
         return {(level, index)}.union(*above)
+
+    def within(self, name: str) -> Hierarchy:
+        """The same classes, with only the paths through the class `name`, which may be a path like `a/b`."""
+        spelt = {
+            (level, index): "/".join(self._names[upper][path[upper]] for upper in range(level + 1))
+            for (level, index), path in self._first_path.items()
+        }
+        found = {node for node in spelt if spelt[node] == name} or {
+            (level, index) for level in range(len(self.sizes)) for index in self.find(level, name)
+        }
+        topmost = sorted(node for node in found if self.ancestors(*node) & found == {node})
+        if not topmost:
+            raise UsageError(f"there is no class {name!r}; the top level has {some_of(self.classes[0])}")
+        if len(topmost) > 1:
+            raise UsageError(
+                f"{name!r} names several classes; choose one of {some_of([spelt[n] for n in topmost])}"
+            )
+        branch, (level, index) = copy.copy(self), topmost[0]
+        branch.paths = tuple(path for path in self.paths if path[level] == index)
+        return branch
 
     def parents(self, level: int) -> torch.Tensor:
         """bool [sizes[level], sizes[level - 1]]: row k marks the parents of class k, for level ≥ 1."""

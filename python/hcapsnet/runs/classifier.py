@@ -1,10 +1,10 @@
 """A trained model, loaded from its run folder and ready to predict."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,11 +35,36 @@ class Prediction:
     file: Path | None = field(default=None, compare=False)  # None unless the image was given by name
 
 
+class _Scored(NamedTuple):
+    hierarchy: Hierarchy  # with only the paths that may be answered
+    scores: list[Tensor]
+    probabilities: list[Tensor]  # empty if the run is not calibrated
+    files: list[Path | None]
+
+    def describe(self, predicted: Tensor) -> list[Prediction]:
+        """The answers that the class indices `predicted` [N, levels] stand for."""
+        scores = chosen_scores(self.scores, predicted).tolist()
+        likely = chosen_scores(self.probabilities, predicted).tolist() if self.probabilities else None
+        answers = []
+        for image, row in enumerate(predicted.tolist()):
+            levels = {name: n for n, name in enumerate(self.hierarchy.level_names) if row[n] != MISSING}
+            answers.append(
+                Prediction(
+                    {name: self.hierarchy.classes[n][row[n]] for name, n in levels.items()},
+                    {name: scores[image][n] for name, n in levels.items()},
+                    {name: likely[image][n] for name, n in levels.items()} if likely else None,
+                    self.files[image],
+                )
+            )
+        return answers
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Classifier:
-    """Images are files, folders, open files, bytes, PIL images or uint8 arrays [H, W, C], one or several.
+    """A trained model, as `hcapsnet.load` returns it.
 
-    They may also be uint8 pixels [N, C, H, W] of the size `config.image_shape`.
+    Its methods take `images` as files, folders, open files, bytes, PIL images or uint8 arrays [H, W, C], one
+    or several. They also take uint8 pixels [N, C, H, W] of the size `config.image_shape`.
     """
 
     model: Model
@@ -58,21 +83,16 @@ class Classifier:
 
     def scores(self, images: Images) -> list[Tensor]:
         """For each level, every class's score from 0 to 1: float32 [N, K] on the CPU."""
-        shape = self.config.image_shape
-        return score_batches(
-            self.model, pixel_batches(list_images(images, shape), shape, self.config.data.pixel_range)
-        )
+        return score_batches(self.model, self._batches(images))
 
     def probabilities(self, images: Images) -> list[Tensor]:
-        """As `scores`, but calibrated, and a class has the sum of its leaves."""
+        """As `scores`, but calibrated on the validation images, and a class has the sum of its leaves."""
         temperature = self._calibrated()
         return class_probabilities(self.hierarchy, self.scores(images), temperature)
 
     def capsules(self, images: Images) -> list[Tensor]:
         """For each level that has capsules, float32 [N, K, E] on the CPU."""
-        shape = self.config.image_shape
-        batches = pixel_batches(list_images(images, shape), shape, self.config.data.pixel_range)
-        found = [apply_model(self.model, pixels).capsules for pixels in batches]
+        found = [apply_model(self.model, pixels).capsules for pixels in self._batches(images)]
         if not all(found):
             raise UsageError(f"this {self.config.model} has no capsules")
         return [torch.cat(level).float().cpu() for level in zip(*found, strict=True)]
@@ -84,31 +104,43 @@ class Classifier:
         decoding: Literal["path", "argmax"] = "path",
         min_score: float | None = None,
         min_probability: float | None = None,
+        only: str | None = None,
     ) -> list[Prediction]:
-        """The best valid path for each image, cut after the deepest class that reaches the minimum."""
+        """Classify images.
+
+        Args:
+            decoding: "path" takes the best valid path, and "argmax" each level's best class on its own.
+            min_score, min_probability: cut each answer after the deepest class that reaches this value.
+            only: a class that all the images are known to belong to. The answers lie within its branch,
+                and their probabilities are conditional on it.
+
+        Returns:
+            A `Prediction` for each image, in order.
+        """
         if decoding not in ("path", "argmax"):
             raise UsageError(f"decoding must be 'path' or 'argmax', not {decoding!r}")
+        if only is not None and decoding == "argmax":
+            raise UsageError("--only chooses among whole paths, so it cannot go with --decoding argmax")
         for name, minimum in (("score", min_score), ("probability", min_probability)):
             if minimum is not None and not 0 <= minimum <= 1:
                 raise UsageError(f"the minimum {name} must be between 0 and 1, not {minimum}")
         if min_probability is not None:
             self._calibrated()
-        scores, probabilities, files = self._look_at(images)
-        predicted = decode_path(self.hierarchy, scores) if decoding == "path" else decode_argmax(scores)
-        for values, minimum in ((scores, min_score), (probabilities, min_probability)):
-            if values and minimum is not None:
+        found = self._score(images, only)
+        predicted = (
+            decode_path(found.hierarchy, found.scores) if decoding == "path" else decode_argmax(found.scores)
+        )
+        for values, minimum in ((found.scores, min_score), (found.probabilities, min_probability)):
+            if minimum is not None:
                 predicted = stop_when_unsure(values, predicted, minimum)
-        return self._describe(predicted, scores, probabilities, files)
+        return found.describe(predicted)
 
-    def best_paths(self, images: Images, k: int) -> list[list[Prediction]]:
-        """For each image, the paths to its k best leaves. The first is `predict`'s."""
+    def best_paths(self, images: Images, k: int, *, only: str | None = None) -> list[list[Prediction]]:
+        """For each image, the paths to its k best leaves. The first is `predict`'s, and so is `only`."""
         if k < 1:
             raise UsageError(f"the number of paths must be at least 1, not {k}")
-        scores, probabilities, files = self._look_at(images)
-        ranks = [
-            self._describe(predicted, scores, probabilities, files)
-            for predicted in decode_best_paths(self.hierarchy, scores, k)
-        ]
+        found = self._score(images, only)
+        ranks = map(found.describe, decode_best_paths(found.hierarchy, found.scores, k))
         return [list(paths) for paths in zip(*ranks, strict=True)]
 
     @property
@@ -148,58 +180,32 @@ class Classifier:
             )
         return self.temperature
 
-    def _look_at(self, images: Images) -> tuple[list[Tensor], list[Tensor] | None, list[Path | None]]:
-        """The scores, the probabilities if there are any, and each image's file."""
+    def _batches(self, images: Images) -> Iterator[Tensor]:
         shape = self.config.image_shape
-        listed = list_images(images, shape)
-        scores = score_batches(self.model, pixel_batches(listed, shape, self.config.data.pixel_range))
-        probabilities = (
-            class_probabilities(self.hierarchy, scores, self.temperature) if self.temperature else None
-        )
-        return scores, probabilities, [image if isinstance(image, Path) else None for image in listed]
+        return pixel_batches(list_images(images, shape), shape, self.config.data.pixel_range)
 
-    def _describe(
-        self,
-        predicted: Tensor,
-        scores: Sequence[Tensor],
-        probabilities: Sequence[Tensor] | None,
-        files: Sequence[Path | None],
-    ) -> list[Prediction]:
-        rows = predicted.tolist()
-
-        def by_level(values: Sequence[Sequence[Any]]) -> list[Any]:
-            return [
-                {
-                    name: value
-                    for name, value, index in zip(self.hierarchy.level_names, *pair, strict=True)
-                    if index != MISSING
-                }
-                for pair in zip(values, rows, strict=True)
-            ]
-
-        names = [
-            [level[index] for level, index in zip(self.hierarchy.classes, row, strict=True)] for row in rows
-        ]
-        likely = (
-            by_level(chosen_scores(probabilities, predicted).tolist())
-            if probabilities
-            else [None] * len(rows)
-        )
-        return list(
-            map(
-                Prediction,
-                by_level(names),
-                by_level(chosen_scores(scores, predicted).tolist()),
-                likely,
-                files,
-            )
-        )
+    def _score(self, images: Images, only: str | None) -> _Scored:
+        hierarchy = self.hierarchy if only is None else self.hierarchy.within(only)
+        listed = list_images(images, self.config.image_shape)
+        scores = self.scores(listed)
+        probabilities = class_probabilities(hierarchy, scores, self.temperature) if self.temperature else []
+        files = [image if isinstance(image, Path) else None for image in listed]
+        return _Scored(hierarchy, scores, probabilities, files)
 
 
 def load(
     run: str | os.PathLike[str], device: str | torch.device | None = None, *, backend: str = "auto"
 ) -> Classifier:
-    """Load the weights that a run kept. It needs no dataset or network, and runs no code from the file."""
+    """Load the weights that a run kept. It needs no dataset or network, and runs no code from the file.
+
+    Args:
+        run: a run folder, or its checkpoint.pt.
+        device: by default a GPU, if there is one.
+        backend: the routing's code: "auto", "native" or "reference".
+
+    Returns:
+        A classifier, for use as in `load("runs/photos").predict("photo.jpg")`.
+    """
     device = choose_device(device)
     check_backend(device, backend)
     folder = RunFolder(run)

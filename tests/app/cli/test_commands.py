@@ -145,6 +145,7 @@ def test_evaluate_repeats_the_runs_figures_and_takes_new_data(command, learnt_ru
         (swapped / "top" / old).rename(swapped / "top" / new)
     found = json.loads(command("evaluate", learnt_run, swapped, "--json").out)
     assert (found["images"], list(found["accuracy"].values())) == (12, [1.0, 0.5])
+    assert "Severity of mistakes: 1.00" in command("evaluate", learnt_run, swapped).out
     text = command("evaluate", learnt_run).out
     assert "argmax" in text and "Best valid path" in text
 

@@ -57,6 +57,9 @@ def test_the_best_paths_are_ranked(corners, learnt_run, capsys):
     ("flags", "message"),
     [
         (["--top", "0"], "at least 1"),
+        (["--only", "middle"], "no class 'middle'"),
+        (["--only", "left", "--top", "2"], "bottom/left, top/left"),
+        (["--only", "top", "--decoding", "argmax"], "cannot go with"),
         (["--top", "2", "--min-score", "0"], "takes no minimum"),
         (["--min-probability", "90"], "between 0 and 1"),
         (["--min-probability", "0.9"], "--val-fraction"),

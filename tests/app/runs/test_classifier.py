@@ -75,3 +75,34 @@ def test_a_probability_cuts_the_path_where_it_falls_short(classifier, corners):
     coarse, fine = paths[0].probabilities.values()
     assert coarse == pytest.approx(leaves["top/left"] + leaves["top/right"])
     assert calibrated.predict(file, min_probability=(coarse + fine) / 2)[0].classes == {"coarse": "top"}
+
+
+def test_only_answers_within_a_branch_with_probabilities_conditional_on_it(classifier, corners):
+    calibrated, file = replace(classifier, temperature=30.0), corners / "top/left/0.png"
+    everywhere = {
+        path.classes["fine"]: path.probabilities["fine"] for path in calibrated.best_paths(file, 4)[0]
+    }
+    (paths,) = calibrated.best_paths(file, 4, only="bottom")
+    total = everywhere["bottom/left"] + everywhere["bottom/right"]
+    assert {path.classes["fine"]: path.probabilities["fine"] for path in paths} == pytest.approx(
+        {name: everywhere[name] / total for name in ("bottom/left", "bottom/right")}
+    )
+    assert calibrated.predict(file, only="bottom") == paths[:1]
+    assert calibrated.predict(file, only="bottom", min_probability=0.999)[0].classes == {"coarse": "bottom"}
+    assert classifier.predict(file, only="top/right")[0].classes["fine"] == "top/right"
+
+
+def test_a_branch_is_named_by_its_topmost_class_or_its_path(dag):
+    rows = [
+        ["belts", "belts", "belts"],
+        ["belts", "belts", "buckles"],
+        ["tops", "other"],
+        ["hats", "caps", "other"],
+    ]
+    hierarchy = hcapsnet.Hierarchy.from_rows("abc", rows)
+    assert hierarchy.within("belts").paths == hierarchy.paths[:2]
+    assert hierarchy.within("hats/caps/other").paths == hierarchy.paths[3:]
+    with pytest.raises(UsageError, match="choose one of tops/other, hats/caps/other"):
+        hierarchy.within("other")
+    for index, name in enumerate(dag.classes[1]):
+        assert {path[1] for path in dag.within(name).paths} == {index}
