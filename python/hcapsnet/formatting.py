@@ -12,17 +12,16 @@ HIERARCHICAL_METRICS = {
     "recall": "recall",
     "f1": "F1",
 }
-_NAMES_SHOWN = 5
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def some_of(names: Collection[str], separator: str = ", ", *, width: int = 120) -> str:
+def some_of(names: Collection[str], separator: str = ", ", *, width: int = 120, count: int = 5) -> str:
     """The first few names, each cut to `width`, and a count of the rest."""
-    shown = (name if len(name) <= width else f"{name[:width]}…" for name in islice(names, _NAMES_SHOWN))
-    rest = len(names) - _NAMES_SHOWN
+    shown = (name if len(name) <= width else f"{name[:width]}…" for name in islice(names, count))
+    rest = len(names) - count
     before_rest = separator if "\n" in separator else " "
     return separator.join(shown) + (f"{before_rest}and {rest:,} more" if rest > 0 else "")
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from hcapsnet.errors import UsageError
-from hcapsnet.hierarchy import MISSING, Hierarchy, Node
-from hcapsnet.hierarchy.leaves import leaf_indices, leaves_of, path_end
+from hcapsnet.hierarchy import MISSING, Hierarchy, Node, path_end
+from hcapsnet.hierarchy.leaves import leaf_indices, leaves_of
 
 # Rows of class names or indices, coarsest level first. None, "", -1 or a short row mean no class.
 Rows = Sequence[Sequence[str | int | None]] | np.ndarray | torch.Tensor

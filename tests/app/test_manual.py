@@ -85,7 +85,7 @@ def test_the_onnx_example_gives_predicts_answers(readers_folder, monkeypatch):
         photo = Image.fromarray(rng.integers(0, 256, (3, 4, 3), np.uint8)).resize((200, 150))
         photo.save("photo.jpg", exif=exif)
         found = run(python_blocks("predicting.md", "ONNX"))
-        (pixels,) = pixel_batches(list_images("photo.jpg", shape), shape)
+        (pixels,) = pixel_batches(list_images("photo.jpg", shape), shape, classifier.config.data.options)
         np.testing.assert_array_equal(found["pixels"], pixels)
         assert found["answer"] == list(classifier.predict("photo.jpg")[0].classes.values())
         answers.add(found["answer"][-1])

@@ -9,7 +9,8 @@ from hcapsnet.data.loading import skipped_lines
 HELP = "Measure a trained model on its test images, or on other labelled images."
 
 _TABLE_OPTIONS = ("levels", "encoding", "sheet", "header_line", "missing", "empty_cells", "lineage_separator")
-_DATA_OPTIONS = ("data_dir", *_TABLE_OPTIONS, "pixel_range", "test_limit", "skip_bad", "memory_gb")
+_PLACES = ("data_dir", "val_data", "test_data", "group_by")
+_DATA_OPTIONS = (*_PLACES, *_TABLE_OPTIONS, "pixel_range", "test_limit", "skip_bad", "memory_gb")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -97,7 +97,7 @@ def _records(
         for start in range(0, len(paths), _FILES_AT_ONCE):
             chunk = paths[start : start + _FILES_AT_ONCE]
             pixels, failures = load_images(
-                chunk, classifier.config.image_shape, classifier.config.data.pixel_range
+                chunk, classifier.config.image_shape, classifier.config.data.options
             )
             for path, why in failures.items():
                 progress.write(f"hcapsnet: cannot read {path}: {why}", file=sys.stderr)

@@ -1,7 +1,5 @@
 """Fashion-MNIST, MNIST and the CIFARs: from `--data-dir`, a system package or torchvision's download."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket
@@ -15,7 +13,7 @@ from filelock import FileLock
 
 from hcapsnet.data.folders import list_folder
 from hcapsnet.data.idx import IDX_FILES, Arrays, read_idx_folder
-from hcapsnet.data.image_files import walk_images
+from hcapsnet.data.image_files import list_files
 from hcapsnet.data.listing import Entry, Listing, label_entries
 from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
@@ -32,15 +30,17 @@ _TORCHVISION_CLASSES = {
 }
 _CIFAR_FOLDERS = {"CIFAR10": "cifar-10-batches-py", "CIFAR100": "cifar-100-python"}
 _DOWNLOAD_TIMEOUT_SECONDS = 20
+# MNIST's many look-alikes have the same file names and sizes, so only the labels tell them apart.
+_FIRST_OF_60000_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3], "fashion-mnist": [9, 0, 0, 3, 0, 2, 7, 2]}
 
 
-def list_built_in(name: str, data_dir: str | None, hierarchy: Hierarchy | None) -> Listing:
+def list_built_in(name: str, options: DataOptions, hierarchy: Hierarchy | None) -> Listing:
     """A built-in dataset, under its own hierarchy or another one that names its classes."""
     # Each file lists the finest classes in the order of the dataset's own label numbers.
     file = Path(__file__).parent / "hierarchies" / f"{name}.csv"
     own = Hierarchy.from_csv(file, repeated_names="shared", encoding="utf-8", header_line=1)
     kind = _TORCHVISION_CLASSES[name]
-    if data_dir is None:
+    if (data_dir := options.data_dir) is None:
         folder, arrays = _installed_or_downloaded(name, kind)
     elif found := _read(kind, Path(data_dir)):
         folder, arrays = Path(data_dir), found
@@ -57,11 +57,17 @@ def list_built_in(name: str, data_dir: str | None, hierarchy: Hierarchy | None) 
             for number, label in enumerate(labels.tolist())
         ]
     pixels = np.concatenate([images for images, _ in arrays.values()])
-    return replace(label_entries(entries, hierarchy or own), pixels=pixels).noting(f"Read from {folder}.")
+    listing = replace(label_entries(entries, hierarchy or own), pixels=pixels).noting(f"Read from {folder}.")
+    labels, expected = arrays["train"][1], _FIRST_OF_60000_LABELS.get(name, [])
+    if len(labels) == 60_000 and labels[: len(expected)].tolist() != expected:
+        return replace(
+            listing, doubts=(f"the files in {folder} are not {name}: their labels begin otherwise",)
+        )
+    return listing
 
 
 def _list_copies(name: str, kind: str, folder: Path, hierarchy: Hierarchy) -> Listing:
-    if not (folder / "train").is_dir() or next(walk_images(folder / "train"), None) is None:
+    if not (folder / "train").is_dir() or not list_files(folder / "train")[0]:
         fault = f"holds no {name}" if folder.is_dir() else "is not a folder"
         raise UsageError(
             f"--data-dir {folder} {fault}. Expected {_expected_files(kind)}, or images in train/CLASS/ and "

@@ -1,59 +1,104 @@
 """Image folders: nested, or flat beside a hierarchy, with or without train, val and test on top."""
 
-from __future__ import annotations
-
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from hcapsnet.data.image_files import walk_images
+from hcapsnet.data.groups import GROUP_WORDS, group_in
+from hcapsnet.data.image_files import ignored_files, list_files
 from hcapsnet.data.listing import SPLIT_NAMES, Entry, Listing, label_entries, spell_out_hierarchy
 from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
-from hcapsnet.formatting import counted
+from hcapsnet.formatting import counted, some_of
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.tables.names import clean_name, default_level_names
+
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev|eval(?:uation)?)"
+    r"|(?P<test>test(?:ing)?|hold_?out))(?:ing|set|data|images)?(?![a-z])"
+)
+_DERIVED = re.compile(r"(mask|map|thumb|thumbnail|annotation|label|segmentation|preview)s?|depth|seg|gt")
+_ONE_GROUP = re.compile(rf"({GROUP_WORDS}|p)[ _-]?\d+")
+
+_Folders = set[tuple[str, ...]]  # the names from the root down to each folder that holds images
 
 
 def list_folder(root: Path, hierarchy: Hierarchy | None, options: DataOptions) -> Listing:
     """Label each image by the folders that it is in."""
-    files = [(path, path.parts[len(root.parts) :]) for path in walk_images(root)]
-    tops = {parts[0] for _, parts in files if len(parts) > 1}
-    has_splits = _are_splits(tops)
+    images, others = list_files(root, options.literal)
+    files = [(path, path.parts[len(root.parts) :]) for path in images]
+    all_folders = {parts[:-1] for _, parts in files if len(parts) > 1}
+    splits = _splits(root, all_folders, options.literal)
 
-    entries = []
+    entries, outside = [], []
     for path, parts in files:
-        folders = parts[1:-1] if has_splits else parts[:-1]
-        split = SPLIT_NAMES.get(parts[0].lower()) if has_splits else None
-        if folders and (split or not has_splits):
-            entries.append(Entry("/".join(parts), path, tuple(map(clean_name, folders)), split))
+        name, top, folders = "/".join(parts), parts[0], parts[1 if splits else 0 : -1]
+        if splits and folders[:1] == (top,) and top.lower() not in SPLIT_NAMES:  # as archives unpack
+            folders = folders[1:]
+        if not folders or (splits and top not in splits):
+            outside.append(name)
+            continue
+        group = group_in(name, options.group_by)
+        if group and "/" in str(options.group_by) and group in folders[-1]:  # a group's folder is no class
+            folders = folders[:-1] or folders
+        entries.append(Entry(name, path, tuple(map(clean_name, folders)), splits.get(top), group))
     if not entries:
         found = "its images are not in class folders" if files else "it holds no images"
         raise UsageError(f"cannot use {root}: {found}. Expected a folder for each class, such as bird/1.jpg")
 
     if hierarchy is None or not _has_a_class_named_train(hierarchy):
-        _refuse_buried_splits(root, entries)
+        _refuse_buried_splits(root, all_folders, options.literal)
+    doubts = [] if splits else list(_doubts_about_splits(root, all_folders))
     if hierarchy is None:
         depth = max(len(entry.class_names) for entry in entries)
-        level_names = [clean_name(name).lower() for name in options.levels or default_level_names(depth)]
-        if not len(level_names) == len(set(filter(None, level_names))) == depth:
+        level_names = list(map(clean_name, options.levels or default_level_names(depth)))
+        if not len(level_names) == len({name.lower() for name in level_names if name}) == depth:
             raise UsageError(
                 f"{root} has {counted(depth, 'level')} of class folders, "
                 f"so --levels needs {counted(depth, 'different name')}"
             )
         hierarchy = spell_out_hierarchy(entries, level_names, options.repeated_names)
-    listing = label_entries(entries, hierarchy)
-    if outside := len(files) - len(entries):
-        return listing.noting(f"Images outside the class folders, ignored: {outside}.")
-    return listing
+        doubts += _doubts_about_subfolders(root, {entry.class_names for entry in entries})
+    left_out = ignored_files(others)
+    if outside:
+        left_out += (f"{counted(len(outside), 'image')} outside the class folders: {some_of(outside)}",)
+    return replace(label_entries(entries, hierarchy), doubts=tuple(doubts), left_out=left_out)
 
 
-def _refuse_buried_splits(root: Path, entries: list[Entry]) -> None:
+def _split_in(name: str) -> str | None:
+    """The split that a name such as `training_set` or `val2017` speaks of."""
+    return found.lastgroup if (found := _SPLIT_WORD.search(name.lower())) else None
+
+
+def _splits(root: Path, folders: _Folders, literal: bool) -> dict[str, str]:
+    """The split of each top folder that is one. A lone `train` among other folders is a class of vehicle."""
+    tops = sorted({names[0] for names in folders})
+    # `bullet_train` and `test_tube` are classes, unless the first of them holds class folders.
+    is_loose = not literal and any(len(names) > 1 and _split_in(names[0]) == "train" for names in folders)
+    splits = {
+        top: split for top in tops if (split := (_split_in if is_loose else SPLIT_NAMES.get)(top.lower()))
+    }
+    if len(splits) < len(tops) and len(set(splits.values())) < 2:
+        return {}
+    for top, split in splits.items():
+        if top.lower() not in SPLIT_NAMES and list(splits.values()).count(split) > 1:
+            raise UsageError(
+                f"cannot tell which folder of {root} is the {split} split: "
+                f"{some_of([name for name in splits if splits[name] == split], ' or ')}. Move the others away"
+            )
+    return splits
+
+
+def _refuse_buried_splits(root: Path, folders: _Folders, literal: bool) -> None:
     """Archives often unpack into one more folder, and `train` and `test` would then become classes."""
     splits: dict[tuple[str, ...], set[str]] = defaultdict(set)
-    for folders in {tuple(entry.name.split("/")[:-1]) for entry in entries}:
-        for depth, name in enumerate(folders):
-            if depth and name.lower() in SPLIT_NAMES:
-                splits[folders[:depth]].add(SPLIT_NAMES[name.lower()])
+    for names in folders:
+        for depth, name in enumerate(names):
+            is_loose = not literal and depth < len(names) - 1
+            if depth and (split := (_split_in if is_loose else SPLIT_NAMES.get)(name.lower())):
+                splits[names[:depth]].add(split)
     for parent, found in sorted(splits.items()):
         if "train" in found and len(found) > 1:
             raise UsageError(
@@ -66,7 +111,26 @@ def _has_a_class_named_train(hierarchy: Hierarchy) -> bool:
     return any(SPLIT_NAMES.get(name.lower()) == "train" for names in hierarchy.classes for name in names)
 
 
-def _are_splits(tops: set[str]) -> bool:
-    """Whether the top folders are splits. A lone `train` among other folders is a class of vehicle."""
-    splits = [SPLIT_NAMES.get(top.lower()) for top in tops]
-    return all(splits) or len(set(filter(None, splits))) > 1
+def _doubts_about_splits(root: Path, folders: _Folders) -> Iterator[str]:
+    """A top folder that is named like a split, and holds the same classes as one that is not."""
+    named = {names[1:]: names[0] for names in sorted(folders) if len(names) > 1 and _split_in(names[0])}
+    for top, *below in sorted(folders):
+        if (other := named.get(tuple(below), top)) != top:
+            yield (
+                f"{other!r} and {top!r} in {root} hold the same classes, so they seem to be splits. Rename "
+                "them to train, val or test, or give one as the data and the other as --test-data"
+            )
+
+
+def _doubts_about_subfolders(root: Path, classes: _Folders) -> Iterator[str]:
+    """Folders inside a class's that hold no finer class."""
+    inner = sorted(names for names in classes if len(names) > 1)
+    beside_images = Counter(names[-1] for names in inner if names[:-1] in classes)
+    for names in inner:
+        if _DERIVED.fullmatch(names[-1].lower()) or beside_images[names[-1]] > 1:
+            yield f"{root.joinpath(*names)} seems to hold masks or the like. Move such folders away"
+        elif _ONE_GROUP.fullmatch(names[-1].lower()):
+            yield (
+                f"{root.joinpath(*names)} seems to hold one patient, video or the like, not a class. Keep "
+                "each on one side of the split with --group-by '([^/]+)/[^/]+$'"
+            )

@@ -1,13 +1,11 @@
 """MNIST and Fashion-MNIST in their IDX files."""
 
-from __future__ import annotations
-
-import io
+import gzip
 import math
+import zlib
 from pathlib import Path
 
 import numpy as np
-from xopen import xopen
 
 from hcapsnet.errors import UsageError
 
@@ -46,10 +44,10 @@ def _find(folder: Path, stem: str, kind: str) -> Path | None:
 
 def _read(path: Path, dimensions: int) -> np.ndarray:
     try:
-        # Without the file's name, which browsers keep when they unpack a download.
-        with xopen(io.BytesIO(path.read_bytes()), "rb", threads=0) as file:
-            raw = file.read()
-    except Exception as error:  # Each decompressor has its own type.
+        raw = path.read_bytes()
+        # By its content, since browsers keep the name when they unpack a download.
+        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+    except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
     start = 4 + 4 * dimensions
     if len(raw) < start or raw[:4] != bytes([0, 0, 8, dimensions]):

@@ -1,7 +1,5 @@
 """Find the class that a folder's or a row's names stand for."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Sequence
 

@@ -1,21 +1,18 @@
 """What every reader returns: the samples with their labels, before any image file is opened."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from hcapsnet.data.labels import label_for, sorted_hierarchy
 from hcapsnet.errors import UsageError
 from hcapsnet.formatting import some_of
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.tables.paths import SETTLE_GAPS
-
-if TYPE_CHECKING:
-    import numpy as np
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -32,6 +29,7 @@ class Entry(NamedTuple):
     source: Path | int  # a file, or a row of `Listing.pixels`
     class_names: tuple[str, ...]
     split: str | None
+    group: str | None = None
 
 
 class Sample(NamedTuple):
@@ -41,6 +39,7 @@ class Sample(NamedTuple):
     source: Path | int
     label: tuple[int, ...]
     split: str | None
+    group: str | None
 
 
 class Problem(NamedTuple):
@@ -58,13 +57,18 @@ class Problem(NamedTuple):
 class Listing:
     hierarchy: Hierarchy
     samples: Sequence[Sample]
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[Problem, ...] = ()  # they stop the run, without `skip_bad`
+    doubts: tuple[str, ...] = ()  # about the labels: they stop training, without `trust_labels`
+    left_out: tuple[str, ...] = ()  # a line for each kind of image that is not used, for the results
     notes: tuple[str, ...] = ()
     pixels: np.ndarray | None = None  # uint8 [N, C, H, W], for datasets that come as arrays
     val_fraction: float = 0.0  # the dataset's customary hold-out
 
-    def noting(self, *notes: str) -> Listing:
+    def noting(self, *notes: str) -> "Listing":
         return replace(self, notes=(*self.notes, *notes))
+
+    def leaving_out(self, *lines: str) -> "Listing":
+        return replace(self, left_out=(*self.left_out, *lines))
 
 
 def spell_out_hierarchy(
@@ -79,13 +83,13 @@ def label_entries(entries: Sequence[Entry], hierarchy: Hierarchy, *, by_position
     """Look each entry's class up. `by_position` says that each name sits at its own level's place."""
     rows = list(dict.fromkeys(entry.class_names for entry in entries))
     extra = 0 if by_position else _levels_above(hierarchy, rows)
-    labels, refusals = _look_up(hierarchy, rows, extra, by_position)
+    labels, refusals = look_up(hierarchy, rows, extra, by_position)
 
     samples = []
     refused = defaultdict(list)
-    for name, source, class_names, split in entries:
+    for name, source, class_names, split, group in entries:
         if class_names in labels:
-            samples.append(Sample(name, source, labels[class_names], split))
+            samples.append(Sample(name, source, labels[class_names], split, group))
         else:
             has_gap = by_position and not _is_path(class_names) and any(class_names)
             refused[refusals[class_names], SETTLE_GAPS if has_gap else ""].append(name)
@@ -103,7 +107,7 @@ def _levels_above(hierarchy: Hierarchy, rows: list[tuple[str, ...]]) -> int:
     return next((depth for depth, names in enumerate(columns) if not known.isdisjoint(names)), 0)
 
 
-def _look_up(
+def look_up(
     hierarchy: Hierarchy, rows: list[tuple[str, ...]], start: int, by_position: bool
 ) -> tuple[dict[tuple[str, ...], tuple[int, ...]], dict[tuple[str, ...], str]]:
     """The label of each row's names from `start` on, or why there is none."""

@@ -1,7 +1,5 @@
 """Read the images of a listing into splits, and say what stands in the way."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,7 +33,7 @@ class Loaded(NamedTuple):
 def load_parts(
     source: str, listing: Listing, parts: Parts, shape: ImageShape, options: DataOptions
 ) -> tuple[dict[str, Split], tuple[str, ...]]:
-    """A split for each part, and a line for each problem that `skip_bad` lets pass."""
+    """A split for each part, and a line for each kind of image that was left out."""
     import torch
 
     total = sum(map(len, parts.values()))
@@ -68,9 +66,10 @@ def load_parts(
             shape,
             files_of(samples) if pixels is None else torch.from_numpy(pixels),
             digests,
-            options.pixel_range,
+            options,
+            [sample.group for sample in samples],
         )
-    return splits, tuple(map(str, problems))
+    return splits, (*listing.left_out, *map(str, problems))
 
 
 def load_samples(
@@ -83,13 +82,15 @@ def load_samples(
 ) -> Loaded:
     """Decode every sample, and `keep` the pixels or not."""
     if listing.pixels is not None:
-        return _from_arrays(samples, listing.pixels[np.array([s.source for s in samples], int)], shape)
+        return _from_arrays(
+            samples, listing.pixels[np.array([s.source for s in samples], int)], shape, options
+        )
     pixels = np.empty((len(samples) if keep else 0, *shape), dtype=np.uint8)
     readable: list[Sample] = []
     digests, problems = [no_digests()], []
     for start in range(0, len(samples), _FILES_AT_ONCE):
         chunk = samples[start : start + _FILES_AT_ONCE]
-        decoded, of_files, failures = decode_images(files_of(chunk), shape, options.pixel_range, digests=True)
+        decoded, of_files, failures = decode_images(files_of(chunk), shape, options, digests=True)
         problems += [Problem([chunk[position].name], why) for position, why in failures.items()]
         good = [position for position in range(len(chunk)) if position not in failures]
         if keep:
@@ -102,7 +103,7 @@ def load_samples(
 
 def skipped_lines(skipped: Sequence[str]) -> str:
     """The first few, to print."""
-    return some_of([f"Skipped {line}" for line in skipped], "\n", width=_LINE_WIDTH)
+    return some_of([f"Skipped {line}" for line in skipped], "\n", width=_LINE_WIDTH, count=12)
 
 
 def progress_bar(total: int) -> tqdm:
@@ -113,12 +114,14 @@ def files_of(samples: list[Sample]) -> list[Path]:
     return [sample.source for sample in samples if isinstance(sample.source, Path)]
 
 
-def _from_arrays(samples: list[Sample], pixels: np.ndarray, shape: ImageShape) -> Loaded:
+def _from_arrays(
+    samples: list[Sample], pixels: np.ndarray, shape: ImageShape, options: DataOptions
+) -> Loaded:
     """The pixels at their own size stand in for a file."""
     original = fitted = pixel_digests(pixels)
     if pixels.shape[1:] != shape and len(pixels):
         pictures = pixels[:, 0] if pixels.shape[1] == 1 else pixels.transpose(0, 2, 3, 1)
-        pixels = np.array([fit_image(Image.fromarray(picture), shape) for picture in pictures])
+        pixels = np.array([fit_image(Image.fromarray(picture), shape, options) for picture in pictures])
         fitted = pixel_digests(pixels)
     return Loaded(samples, np.ascontiguousarray(pixels), np.stack([original, fitted], axis=1), [])
 
@@ -128,7 +131,7 @@ def _why_empty(split: str, parts: Parts) -> str:
         return f"has no usable {split} image"
     if split == "train":
         return "has no training images with a usable label"
-    return f"is too small for a {split} split: no class has two images"
+    return f"is too small for a {split} split: no class has two images, apart from copies and groups"
 
 
 def _examples(problems: Sequence[Problem], notes: Sequence[str]) -> str:

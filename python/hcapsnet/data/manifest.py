@@ -1,14 +1,16 @@
 """Manifests: a table with a row for each image, with its path, its labels and perhaps its split."""
 
-from __future__ import annotations
-
+import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from hcapsnet.data.image_files import FileFinder, is_image_name
+from hcapsnet.data.groups import GROUP_WORDS, group_in
+from hcapsnet.data.image_files import FileFinder
 from hcapsnet.data.listing import (
     SPLIT_NAMES,
     Entry,
@@ -16,15 +18,16 @@ from hcapsnet.data.listing import (
     Problem,
     Sample,
     label_entries,
+    look_up,
     spell_out_hierarchy,
 )
 from hcapsnet.data.options import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.formatting import counted, some_of
 from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.tables.level_columns import likely_levels
+from hcapsnet.tables.level_columns import coarsest_first, likely_levels
 from hcapsnet.tables.lineages import split_lineages
-from hcapsnet.tables.names import LEVEL_NAME, column_name
+from hcapsnet.tables.names import IMAGE_NAME, LEVEL_NAME, column_name
 from hcapsnet.tables.options import TableOptions
 from hcapsnet.tables.paths import filled, label_paths
 from hcapsnet.tables.table import Table, read_table
@@ -40,6 +43,8 @@ _TRUTH = {
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", ""], False),
 }
 _LABEL_COLUMNS = ("label", "class")
+_STRAYS_SHOWN = 15
+_GROUP_COLUMN = re.compile(rf"({GROUP_WORDS})[ _.-]?(id|no|number|name)?")
 
 
 def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions) -> Listing:
@@ -47,9 +52,10 @@ def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions)
     reading = options.for_manifest()
     table = read_table(path, reading)
     path_column = _path_column(table)
-    levels = {*map(column_name, reading.levels or ()), *(hierarchy.level_names if hierarchy else ())}
-    split_columns, splits = _splits(table, levels, options.ignore_split_flags)
-    others = [name for name in table.header if name != path_column and name not in split_columns]
+    asked = set(map(column_name, (*(reading.levels or ()), *(hierarchy.level_names if hierarchy else ()))))
+    split_columns, splits = _splits(table, asked, options.ignore_split_flags)
+    group_column = column_name(options.group_by or "")
+    others = [name for name in table.header if name not in (path_column, group_column, *split_columns)]
     if not others:
         raise UsageError(f"{path} has no column of labels beside {path_column!r}")
     if hierarchy is None:
@@ -58,25 +64,68 @@ def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions)
         labels, by_position = _labels_for(hierarchy, table, others, reading)
 
     names = image_names(table, path_column)
+    groups = (
+        _filled_column(table, group_column)
+        if group_column in table.header
+        else [group_in(name, options.group_by) for name in names]
+    )
+    strays = _misfiled(labels)
+    if hierarchy:
+        strays = set(look_up(hierarchy, list(strays), 0, by_position)[1])
+    elif options.repeated_names or options.trust_labels:
+        strays = set()
     files, unclear = _find_files(path, names, options)
     entries = [
-        Entry(_with_suffix(name, files[name].suffix), files[name], row.cells, split)
-        for name, row, split in zip(names, labels.rows, splits, strict=True)
-        if name in files
+        Entry(_with_suffix(name, files[name].suffix), files[name], row.cells, split, group)
+        for name, row, split, group in zip(names, labels.rows, splits, groups, strict=True)
+        if name in files and row.cells not in strays
     ]
-    hierarchy = hierarchy or spell_out_hierarchy(entries, labels.header, options.repeated_names)
-    listing = label_entries(entries, hierarchy, by_position=by_position)
+    hierarchy = hierarchy or spell_out_hierarchy(entries, labels.level_names(), options.repeated_names)
+    listing = label_entries(entries, hierarchy, by_position=by_position).noting(*labels.notes)
+    if lines := [f"{line} ({'/'.join(cells)})" for line, cells, _ in labels.rows if cells in strays]:
+        listing = listing.leaving_out(
+            f"{counted(len(lines), 'row')} of {path.name} with a class under another parent than its usual "
+            f"one: line {some_of(lines, ', line ', count=_STRAYS_SHOWN)}"
+        )
     samples, disputes = _without_repeats(listing.samples)
-    problems = (*listing.problems, *unclear, *disputes)
-    return replace(listing, samples=samples, problems=problems).noting(*labels.notes)
+    doubts = () if options.group_by else tuple(_doubts_about_groups(table, asked | {path_column}, labels))
+    return replace(listing, samples=samples, problems=(*listing.problems, *unclear, *disputes), doubts=doubts)
 
 
 def image_names(table: Table, column: str) -> list[str]:
     """A column of paths, with forward slashes even if it was written on Windows."""
-    names = table.column(column)
-    if "" in names:
-        raise UsageError(f"{table.path}, line {table.rows[names.index('')].line}: {column!r} is empty")
-    return [name.replace("\\", "/") for name in names]
+    return [name.replace("\\", "/") for name in _filled_column(table, column)]
+
+
+def _filled_column(table: Table, column: str) -> list[str]:
+    cells = table.column(column)
+    if "" in cells:
+        raise UsageError(f"{table.path}, line {table.rows[cells.index('')].line}: {column!r} is empty")
+    return cells
+
+
+def _misfiled(labels: Table) -> set[tuple[str, ...]]:
+    """The rows that put a name under another parent than nearly all of its rows do.
+
+    Those are one or two rows against ten times as many, or any number against a hundred times as many.
+    """
+    counts = Counter(cells[:end] for _, cells, _ in labels.rows for end in range(2, len(cells) + 1))
+    usual = {(len(path), path[-1]): count for path, count in reversed(counts.most_common()) if all(path)}
+    rare = {
+        path
+        for path, count in counts.items()
+        if all(path) and count * (10 if count <= 2 else 100) <= usual[len(path), path[-1]]
+    }
+    return {path for path in counts if any(path[: end + 1] in rare for end in range(len(path)))}
+
+
+def _doubts_about_groups(table: Table, asked: Collection[str], labels: Table) -> Iterator[str]:
+    for name in filter(_GROUP_COLUMN.fullmatch, table.header):
+        if name not in asked and (name,) != labels.header and len(set(table.column(name))) < len(table.rows):
+            yield (
+                f"{table.path}: some images share a {name!r}, and those would flatter the score if they lay "
+                f"on both sides of a split. Pass --group-by {shlex.quote(name)}"
+            )
 
 
 def _find_files(
@@ -85,6 +134,8 @@ def _find_files(
     """The file for each name, though a few may be absent, and the names that could mean several."""
     finder = FileFinder(Path(options.data_dir or manifest.parent))
     found = {name: finder.find(name) for name in dict.fromkeys(names)}
+    if options.data_dir and not any(found.values()):
+        found = finder.find_anywhere(found)
     absent = [name for name, files in found.items() if not files]
     some_exist = len(absent) < len(found)
     if 2 * len(absent) > len(found) and not (some_exist and options.skip_bad):
@@ -94,7 +145,7 @@ def _find_files(
             + (", or --skip-bad to leave them out" if some_exist else "")
         )
     unclear = [
-        Problem([name], f"could be {some_of([file.name for file in files], ' or ')}")
+        Problem([name], f"could be {some_of([os.path.relpath(file, finder.root) for file in files], ' or ')}")
         for name, files in found.items()
         if len(files) > 1
     ]
@@ -124,12 +175,8 @@ def _path_column(table: Table) -> str:
     with_images = [
         name
         for index, name in enumerate(table.header)
-        if 2 * sum(is_image_name(row.cells[index]) for row in table.rows) > len(table.rows)
+        if 2 * sum(bool(IMAGE_NAME.fullmatch(row.cells[index])) for row in table.rows) > len(table.rows)
     ]
-    if any(map(is_image_name, with_images)):
-        raise UsageError(
-            f"{table.path} has no header. The first row must name every column: path,family,genus"
-        )
     named = [name for name in _PATH_COLUMNS if name in (with_images or table.header)]
     unnamed = with_images or list(filter(_IMAGE_ID.fullmatch, table.header))
     if not named and len(unnamed) != 1:
@@ -149,8 +196,8 @@ def _labels_for(
     if chosen and set(chosen) <= set(columns):
         columns = likely = chosen
     else:
-        likely = list(likely_levels(table, columns).header)
-    levels = hierarchy.level_names
+        likely = list(coarsest_first(likely_levels(table, columns)).header)
+    levels = list(map(column_name, hierarchy.level_names))
     matching = [name for name in levels if name in columns]
     if levels[-1] in matching or set(likely) <= set(matching):
         labels = filled(table.class_names(matching), options.empty_cells)

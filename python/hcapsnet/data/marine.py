@@ -1,7 +1,5 @@
 """Marine-tree, from the user's own download: its licence forbids redistribution."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

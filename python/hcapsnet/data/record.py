@@ -4,8 +4,6 @@ An image has two digests: of its file, which outlasts a change of decoder or ima
 that the model gets, which outlasts a change of metadata or of lossless format. Either one identifies it.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable

@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from hcapsnet.data.images import ImageShape, load_images
-from hcapsnet.data.pixel_range import PixelRange
+from hcapsnet.data.options import DataOptions, PixelRange
 from hcapsnet.data.record import PixelMoments, no_digests
 from hcapsnet.errors import UsageError
 
@@ -38,13 +39,19 @@ class Split:
     image_shape: ImageShape
     _source: torch.Tensor | Sequence[Path]
     digests: np.ndarray = field(default_factory=no_digests)  # int64 [N, 2]: of each file, and of its pixels
-    pixel_range: PixelRange | None = None
+    options: DataOptions = field(default_factory=DataOptions)  # how its files become pixels
+    groups: Sequence[str | None] = ()  # each image's patient, video or the like
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __repr__(self) -> str:
         return f"Split({len(self)} images of {self.image_shape}, resident={self.resident})"
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """Black and white in images of over 8 bits."""
+        return self.options.pixel_range
 
     @property
     def resident(self) -> bool:
@@ -74,6 +81,7 @@ class Split:
             labels=self.labels[kept],
             _source=[source[index] for index in kept] if isinstance(source, Sequence) else source[kept],
             digests=self.digests[keep],
+            groups=list(compress(self.groups, keep)),
         )
 
     def names_where(self, marked: np.ndarray) -> list[str]:
@@ -125,7 +133,7 @@ class Split:
         if not isinstance(self._source, Sequence):
             return self._source[indices.to(self._source.device)]
         files = [self._source[index] for index in indices.tolist()]
-        images, failures = load_images(files, self.image_shape, self.pixel_range)
+        images, failures = load_images(files, self.image_shape, self.options)
         if failures:
             path, why = next(iter(failures.items()))
             raise UsageError(f"{path} can no longer be read: {why}")

@@ -1,5 +1,5 @@
 """Label hierarchies, and the probabilities of their classes."""
 
-from hcapsnet.hierarchy.tree import MISSING, Hierarchy, Node
+from hcapsnet.hierarchy.tree import MISSING, Hierarchy, Node, path_end
 
-__all__ = ["MISSING", "Hierarchy", "Node"]
+__all__ = ["MISSING", "Hierarchy", "Node", "path_end"]

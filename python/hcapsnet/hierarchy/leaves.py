@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from hcapsnet.hierarchy.tree import MISSING, Hierarchy, Node
+from hcapsnet.hierarchy.tree import MISSING, Hierarchy, Node, path_end
 
 
 def log_path_scores(hierarchy: Hierarchy, scores: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -19,10 +19,6 @@ def log_path_scores(hierarchy: Hierarchy, scores: Sequence[torch.Tensor]) -> tor
         factor = torch.where(classes == MISSING, factor, log_scores[:, classes])
         total = total + factor
     return total
-
-
-def path_end(path: Sequence[int]) -> Node:
-    return max((level, index) for level, index in enumerate(path) if index != MISSING)
 
 
 def leaves_of(hierarchy: Hierarchy) -> list[Node]:

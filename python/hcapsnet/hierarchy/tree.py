@@ -78,11 +78,11 @@ class Hierarchy:
         """
         from hcapsnet.tables.paths import read_paths
 
-        table = read_paths(Path(path), TableOptions(levels, repeated_names, **options))
+        table = read_paths(Path(path), TableOptions(levels=levels, repeated_names=repeated_names, **options))
         for note in table.notes:
             warnings.warn(note, stacklevel=2)
         rows = [row.cells for row in table.rows]
-        return cls.from_rows(table.header, rows, repeated_names=repeated_names or "distinct")
+        return cls.from_rows(table.level_names(), rows, repeated_names=repeated_names or "distinct")
 
     @classmethod
     def from_rows(
@@ -234,6 +234,11 @@ class Hierarchy:
                     taken.add(unique[index])
             classes.append(tuple(unique))
         return tuple(classes)
+
+
+def path_end(path: Sequence[int]) -> Node:
+    """The deepest class in a row of indices."""
+    return max((level, index) for level, index in enumerate(path) if index != MISSING)
 
 
 def _trimmed(path: Sequence[int]) -> tuple[int, ...]:

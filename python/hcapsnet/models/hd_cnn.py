@@ -8,8 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.leaves import path_end
+from hcapsnet.hierarchy import Hierarchy, path_end
 from hcapsnet.models.base import Model, Output, Preset, PresetFactory, Shape, Target
 from hcapsnet.models.cnn_parts import CnnArchitecture, cross_entropy, phase_at
 from hcapsnet.models.convolutions import keras_initialise

@@ -7,8 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.hierarchy import Hierarchy
-from hcapsnet.hierarchy.leaves import path_end
+from hcapsnet.hierarchy import Hierarchy, path_end
 from hcapsnet.models.base import Target
 
 # Breaks ties between a class's parents in favour of one listed path, so that the argmaxes form a path.

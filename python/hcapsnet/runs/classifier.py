@@ -21,7 +21,7 @@ from hcapsnet.runs.config import RunConfig
 from hcapsnet.runs.devices import check_backend, choose_device
 from hcapsnet.runs.evaluation import apply_model, score_batches, score_split, summarise
 from hcapsnet.runs.folder import CHECKPOINT, RunFolder
-from hcapsnet.runs.held_out import find_test_images, recall
+from hcapsnet.runs.held_out import find_test_images
 from hcapsnet.runs.inputs import Images, list_images, pixel_batches
 
 
@@ -146,7 +146,7 @@ class Classifier:
     @property
     def image_record(self) -> ImageRecord:
         """The digests of the images that the run was trained, validated and tested on."""
-        return recall(self.config)
+        return upgrade.image_record(self.config)
 
     def test_split(
         self,
@@ -182,7 +182,7 @@ class Classifier:
 
     def _batches(self, images: Images) -> Iterator[Tensor]:
         shape = self.config.image_shape
-        return pixel_batches(list_images(images, shape), shape, self.config.data.pixel_range)
+        return pixel_batches(list_images(images, shape), shape, self.config.data.options)
 
     def _score(self, images: Images, only: str | None) -> _Scored:
         hierarchy = self.hierarchy if only is None else self.hierarchy.within(only)

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from hcapsnet.data import DataOptions, Dataset, ImageShape
-from hcapsnet.data.pixel_range import PixelRange
+from hcapsnet.data.options import PixelRange
 from hcapsnet.data.record import ImageRecord, PixelMoments
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.models import model_class

@@ -17,7 +17,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch.utils.serialization import config as serialization
 
-from hcapsnet.data.record import ImageRecord, PixelMoments
+from hcapsnet.data.record import ImageRecord
 from hcapsnet.errors import UsageError, notice
 from hcapsnet.runs import schema, upgrade
 from hcapsnet.runs.config import RunConfig
@@ -130,14 +130,8 @@ class RunFolder:
         with self._reporting_damage(CHECKPOINT):
             msgspec.convert(stored, needing)
         config = self._parse_config(stored.get("config"), CHECKPOINT)
-        return replace(config, data=replace(config.data, images=self._known_images(stored))), stored
-
-    def _known_images(self, stored: Mapping[str, Any]) -> ImageRecord | PixelMoments:
         try:
-            if "images" not in stored:
-                return PixelMoments(float(stored["model"]["pixel_mean"]), float(stored["model"]["pixel_std"]))
-            # Copied, or the file would stay mapped.
-            return ImageRecord(**{name: part.numpy().copy() for name, part in stored["images"].items()})
+            return replace(config, data=replace(config.data, images=upgrade.known_images(stored))), stored
         except (AttributeError, KeyError, TypeError) as error:
             raise self.damaged(CHECKPOINT, f"its record of the images is incomplete ({error})") from error
 

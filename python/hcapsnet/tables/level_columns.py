@@ -1,7 +1,5 @@
 """Choose the columns that are levels, and find out whether they nest from coarse to fine."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections import Counter
@@ -9,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 
 from hcapsnet.formatting import some_of
-from hcapsnet.tables.names import LEVEL_NAME
+from hcapsnet.tables.names import LEVEL_NAME, SOUNDS_LIKE_A_LEVEL
 from hcapsnet.tables.table import Table
 
 _NOT_A_LEVEL = re.compile(
@@ -21,7 +19,7 @@ ID_NAME = re.compile(r"(.*[ _.-]|label|class|category)?(id|idx|index|code|number
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _FILE_OR_LINK = re.compile(r"https?://.*|.*[/\\].*\.[a-z]{3,4}|.+\.(jpe?g|png|tiff?)", re.IGNORECASE)
 _ROWS_TO_EXPECT_A_REPEAT = 20
-_ROWS_FOR_ADVICE = 2000
+_SHARE_THAT_NESTS = 0.95  # real tables have a few misfiled rows
 
 
 def likely_levels(table: Table, columns: Sequence[str]) -> Table:
@@ -37,7 +35,7 @@ def likely_levels(table: Table, columns: Sequence[str]) -> Table:
         name
         for name in ids
         for other in worded - ids - files
-        if _fixes(cells[name], cells[other]) and _fixes(cells[other], cells[name])
+        if len({*zip(cells[name], cells[other], strict=True)}) == len({*cells[name]}) == len({*cells[other]})
     }
     levels = named.class_names([name for name in cells if name not in files | twins] or list(cells))
     if others := [name for name in columns if name not in levels.header]:
@@ -55,16 +53,20 @@ def doubts_about_order(levels: Table) -> Iterator[str]:
             yield f"{upper!r} has {many:,} classes, but {lower!r} below it has only {few:,}"
 
 
+def coarsest_first(levels: Table) -> Table:
+    """The table, with its columns turned round if they are levels that run from fine to coarse."""
+    if not any(doubts_about_order(levels)) or not all(map(SOUNDS_LIKE_A_LEVEL.fullmatch, levels.header)):
+        return levels
+    turned = levels.class_names(levels.header[::-1])
+    nests = all(_nests(turned, *pair) for pair in pairwise(turned.header))
+    return turned if nests and len(set(turned.column(turned.header[0]))) > 1 else levels
+
+
 def doubts_about_nesting(levels: Table) -> Iterator[str]:
     """Columns of a manifest that say something else about an image than its class."""
-    rows = len(levels.rows)
-    for name in levels.header if rows >= _ROWS_TO_EXPECT_A_REPEAT else ():
-        values = set(levels.column(name))
-        is_code = ID_NAME.fullmatch(name) or all(map(_NUMBER.fullmatch, values - {""}))
-        if len(values) == rows:
+    for name in levels.header:
+        if len(set(levels.column(name))) == len(levels.rows) >= _ROWS_TO_EXPECT_A_REPEAT:
             yield f"no two images share a {name!r}, so it is no level"
-        elif is_code and len(levels.header) > 1 and 2 * len(values) > rows:
-            yield f"few images share a {name!r}, so it is no level"
     for upper, lower in pairwise(levels.header):
         parents = Counter(name for _, name in _pairs(levels, upper, lower))
         shared = [repr(name) for name, count in sorted(parents.items()) if count > 1]
@@ -77,17 +79,18 @@ def doubts_about_nesting(levels: Table) -> Iterator[str]:
 
 
 def advice_on_levels(levels: Table) -> str:
-    """How to pass --levels, with the longest chain of these columns that nests."""
-    sample = levels._replace(rows=levels.rows[:: 1 + len(levels.rows) // _ROWS_FOR_ADVICE])
-    sizes = {name: len(set(sample.column(name)) - {""}) for name in sample.header}
+    """How to pass --levels, with the longest chain of the columns that sound like levels and nest."""
+    sizes = {
+        name: len(set(levels.column(name))) for name in filter(SOUNDS_LIKE_A_LEVEL.fullmatch, levels.header)
+    }
     chains: list[list[str]] = []
-    for name in sorted(sizes, key=sizes.__getitem__):
-        is_per_row = sizes[name] == len(sample.rows) and not LEVEL_NAME.search(name)
-        if sizes[name] > 1 and not is_per_row:
-            above = [chain for chain in chains if _nests(sample, chain[-1], name)]
-            chains.append([*max(above, key=len, default=[]), name])
-    best = max(reversed(chains), key=len, default=["family", "genus", "species"])
-    return f"Name the columns that are levels, coarsest first, as in --levels {shlex.quote(','.join(best))}"
+    for name in sorted((name for name in sizes if sizes[name] > 1), key=sizes.__getitem__):
+        above = [chain for chain in chains if _nests(levels, chain[-1], name)]
+        chains.append([*max(above, key=len, default=[]), name])
+    best = ",".join(levels.titles.get(name, name) for name in max(reversed(chains), key=len, default=[]))
+    return "Name the columns that are levels, coarsest first, with --levels" + f" {shlex.quote(best)}" * bool(
+        best
+    )
 
 
 def _pairs(levels: Table, upper: str, lower: str) -> set[tuple[str, str]]:
@@ -95,11 +98,6 @@ def _pairs(levels: Table, upper: str, lower: str) -> set[tuple[str, str]]:
 
 
 def _nests(levels: Table, upper: str, lower: str) -> bool:
-    pairs = _pairs(levels, upper, lower)
-    return len(pairs) == len({name for _, name in pairs})
-
-
-def _fixes(keys: Sequence[str], values: Sequence[str]) -> bool:
-    """Whether equal keys always stand beside equal values."""
-    seen: dict[str, str] = {}
-    return all(seen.setdefault(key, value) == value for key, value in zip(keys, values, strict=True))
+    pairs = Counter(filter(all, zip(levels.column(upper), levels.column(lower), strict=True)))
+    under_the_usual_parent = {name: count for (_, name), count in reversed(pairs.most_common())}
+    return sum(under_the_usual_parent.values()) >= _SHARE_THAT_NESTS * pairs.total()

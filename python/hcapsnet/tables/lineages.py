@@ -1,7 +1,5 @@
 """Cells that hold a whole path, such as `animal > bird > robin`."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections import Counter

@@ -1,7 +1,5 @@
 """Tables in which each row names one class and its parent."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections import defaultdict
@@ -154,7 +152,7 @@ def _paths(
     ]
 
 
-def refuse_repeated_names(table: Table, parents: list[tuple[str, dict[str, int]]], advice: str = "") -> None:
+def refuse_repeated_names(table: Table, parents: list[tuple[str, dict[str, int]]]) -> None:
     """Refuse any name with several parents. Each parent comes with the line that gives it."""
     clashes = [
         f"{name!r} is under "
@@ -166,5 +164,6 @@ def refuse_repeated_names(table: Table, parents: list[tuple[str, dict[str, int]]
         raise UsageError(
             f"{table.path}: {some_of(clashes, '; ', width=200)}. Unless a parent is misspelt, pass "
             "--repeated-names shared if such a name is one class with several parents, or "
-            f"--repeated-names distinct if these are different classes (in Python, repeated_names=){advice}"
+            "--repeated-names distinct if these are different classes (in Python, repeated_names=). "
+            "If a column is no level, name the others with --levels"
         )

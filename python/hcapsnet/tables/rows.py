@@ -1,27 +1,27 @@
 """The rows of a text file or a workbook, before any of them is taken for a header."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hcapsnet.errors import UsageError
 from hcapsnet.formatting import some_of
+from hcapsnet.tables.names import IMAGE_NAME
 from hcapsnet.tables.options import TableOptions
+from hcapsnet.tables.workbooks import WORKBOOK_SUFFIXES, read_sheet
 
-_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Offered any second code page, the detector takes some short Windows-1252 tables for it.
-_ENCODINGS = (*_UNICODE, "cp1252")
+_WINDOWS = tuple(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1259)))
 # Markdown's rules and fences, and Excel's hint at the separator.
 _MARKUP = re.compile(r"[-=:]{6,}|```\w*|sep=.?")
 _DELIMITERS = ",;\t|"
 # Parsed as a last row unless a quote is left open. The csv module's strict mode would tell that too,
 # but it also refuses a space after a closing quote.
 _END_MARK = "\x03"
+_IMAGE_AND_LABEL = re.compile(rf"({IMAGE_NAME.pattern}) +(.+)", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -36,43 +36,39 @@ def read_rows(path: Path, options: TableOptions) -> tuple[list[Row], tuple[str, 
         raw = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
-        return _workbook_rows(path, raw, options.sheet), ()
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        grid = read_sheet(path, raw, options)
+        return [row for line, cells in enumerate(grid, 1) if (row := _row(line, cells)).cells], ()
 
-    text, notes = _decode(path, raw, options.encoding)
+    text, encoding = _decode(path, raw, options)
     lines = text.split("\n")
     delimiter = _choose_delimiter(text, options.lineage_separator)
     rows = _parse(path, text, delimiter)
-    if all(len(row.cells) == 1 for row in rows):
+    if rows and all(len(row.cells) == 1 for row in rows):
         _refuse_outline(path, [lines[row.line - 1] for row in rows])
-    return [row._replace(is_spaced=f"{delimiter} " in lines[row.line - 1]) for row in rows], notes
-
-
-def _decode(path: Path, raw: bytes, encoding: str | None) -> tuple[str, tuple[str, ...]]:
-    import chardet
-
-    # In lower case, or a table that starts with BMW or MZ is taken for a bitmap or a program.
-    used = encoding or chardet.detect(
-        raw.lower(), max_bytes=len(raw) + 1, include_encodings=_ENCODINGS, prefer_superset=True
-    ).get("encoding")
-    advice = "Save it as 'CSV UTF-8', or name its encoding with --encoding. A workbook must end in .xlsx"
-    if used is None:
-        raise UsageError(f"{path} does not look like text. {advice}")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(raw), used).read()
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not {used} text. {advice}") from error
-    # Joined files hold byte-order marks in the middle, and old programs pad the end.
-    text = text.replace("\ufeff", "").rstrip("\x00\x1a")
-    if "\x00" in text:
-        line = text.count("\n", 0, text.index("\x00")) + 1
-        raise UsageError(f"{path}, line {line} holds a NUL character, read as {used}. {advice}")
-    if encoding or used.lower().startswith("utf") or text.isascii():
-        return text, ()
-    words = dict.fromkeys(word for word in re.split(r'[\s,;|/"]', text) if not word.isascii())
-    return text, (
-        f"{path.name} is not Unicode, and was read as {used}: {some_of(words)}. "
+        if _IMAGE_AND_LABEL.fullmatch(rows[-1].cells[0]):
+            rows = [Row(line, _split_at_space(cells[0])) for line, cells, _ in rows]
+    rows = [row._replace(is_spaced=f"{delimiter} " in lines[row.line - 1]) for row in rows]
+    if options.encoding or encoding.lower().startswith("utf") or text.isascii():
+        return rows, ()
+    words = dict.fromkeys(cell for row in rows for cell in row.cells if not cell.isascii())
+    return rows, (
+        f"{path.name} is not Unicode, and was read as {encoding}: {some_of(words)}. "
         "If that is garbled, name its encoding, as in --encoding cp1251 or --encoding gbk.",
+    )
+
+
+def _decode(path: Path, raw: bytes, options: TableOptions) -> tuple[str, str]:
+    from chardet import detect
+
+    candidates = _UNICODE + (("cp1252",) if options.literal else _WINDOWS)
+    used = options.encoding or detect(raw, max_bytes=len(raw) + 1, include_encodings=candidates)["encoding"]
+    if used:
+        with suppress(UnicodeError):
+            return io.TextIOWrapper(io.BytesIO(raw), used).read(), used
+    raise UsageError(
+        f"{path} is not {used or 'plain'} text. Save it as 'CSV UTF-8', or name its encoding with "
+        "--encoding. A workbook must end in .xlsx"
     )
 
 
@@ -86,7 +82,9 @@ def _choose_delimiter(text: str, lineage_separator: str | None) -> str:
 
 
 def _parse(path: Path, text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(f"{text}\n{_END_MARK}"), delimiter=delimiter, skipinitialspace=True)
+    # Files that were joined together hold byte-order marks in the middle, and old programs pad the end.
+    stream = io.StringIO(text.replace("\ufeff", "").rstrip("\x00\x1a") + f"\n{_END_MARK}")
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
     rows = []
     line = 1
     try:
@@ -108,31 +106,9 @@ def _refuse_outline(path: Path, lines: list[str]) -> None:
         )
 
 
-def _workbook_rows(path: Path, raw: bytes, name: str | None) -> list[Row]:
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
-    try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
-        visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
-        names = [name] if name in book.sheet_names else visible
-        sheets = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.start is not None]
-    except CalamineError as error:
-        raise UsageError(f"{path} is damaged, has a password or is not a workbook: {error}") from error
-    if len(sheets) > 1:
-        choices = some_of([repr(sheet.name) for sheet in sheets])
-        raise UsageError(f"{path} has several sheets. Choose one of {choices} with --sheet")
-    if not sheets:
-        return []
-
-    grid = [list(map(_as_text, cells)) for cells in sheets[0].to_python(skip_empty_area=False)]
-    for (top, left), (bottom, _) in sheets[0].merged_cell_ranges or ():
-        for cells in grid[top + 1 : bottom + 1]:
-            cells[left : left + 1] = grid[top][left : left + 1]
-    return [row for line, cells in enumerate(grid, 1) if (row := _row(line, cells)).cells]
-
-
-def _as_text(value: object) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def _split_at_space(line: str) -> tuple[str, ...]:
+    """Both the path and the label may hold spaces, so the extension marks the end of the path."""
+    return found.groups() if (found := _IMAGE_AND_LABEL.fullmatch(line)) else tuple(line.split())
 
 
 def _row(line: int, raw: list[str]) -> Row:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from hcapsnet.errors import UsageError
-from hcapsnet.tables.names import clean_name, column_name
+from hcapsnet.tables.names import clean_name, column_name, column_title, default_level_names
 from hcapsnet.tables.options import TableOptions
 from hcapsnet.tables.rows import Row, read_rows
-from hcapsnet.tables.surroundings import find_header, without_totals
+from hcapsnet.tables.surroundings import find_header, is_repeated_header, without_totals
 
 
 class Table(NamedTuple):
@@ -19,7 +19,13 @@ class Table(NamedTuple):
     path: Path
     header: tuple[str, ...]
     rows: list[Row]
-    notes: tuple[str, ...] = ()  # a sentence for each choice that the file left in doubt
+    notes: tuple[str, ...]  # a sentence for each choice that the file left in doubt
+    titles: Mapping[str, str]  # each column's name as the user spells it; empty if there is no header
+
+    def level_names(self) -> tuple[str, ...]:
+        """The columns' names as levels."""
+        titles = tuple(self.titles.get(name, name) for name in self.header)
+        return titles if self.titles else default_level_names(len(titles))
 
     def column(self, name: str) -> list[str]:
         """The cells under a name, which must head exactly one column."""
@@ -44,23 +50,15 @@ class Table(NamedTuple):
         return self._replace(notes=(*self.notes, f"{self.path.name}: {note}."))
 
 
-def read_table(path: Path, options: TableOptions | None = None) -> Table:
+def read_table(path: Path, options: TableOptions) -> Table:
     """Read a delimited text file or a workbook, leaving out titles, totals, empty rows and row numbers."""
-    options = options or TableOptions()
     rows, encoding_notes = read_rows(path, options)
     if not rows:
         raise UsageError(f"{path} is empty")
-    place, header_notes = find_header(path, rows, options.header_line)
-    top, *below = rows[place:]
+    top, below, header_notes = find_header(path, rows, options)
     header = tuple(map(column_name, top.cells))
-    # Files that were joined together repeat their header.
-    spelt = [cell.lower() for cell in top.cells]
-    body, body_notes = without_totals(
-        path, [row for row in below if list(map(str.lower, row.cells)) != spelt]
-    )
+    body, body_notes = without_totals(path, [row for row in below if not is_repeated_header(row.cells, top)])
     _check_shape(path, top, body)
-    if options.header_line is None:
-        _refuse_data_as_header(path, top, body, rows[:place])
 
     body = [_padded(line, cells, len(header)) for line, cells, _ in body]
     named = [index for index, name in enumerate(header) if name]
@@ -71,7 +69,9 @@ def read_table(path: Path, options: TableOptions | None = None) -> Table:
     body = [
         Row(line, tuple("" if cells[n] in missing else cells[n] for n in named)) for line, cells, _ in body
     ]
-    return Table(path, tuple(header[n] for n in named), body, encoding_notes + header_notes + body_notes)
+    titles = dict(zip(header, map(column_title, top.cells), strict=True)) if top.line else {}
+    notes = encoding_notes + header_notes + body_notes
+    return Table(path, tuple(header[n] for n in named), body, notes, titles)
 
 
 def _padded(line: int, cells: Sequence[str], width: int) -> Row:
@@ -87,21 +87,6 @@ def _check_shape(path: Path, header: Row, body: list[Row]) -> None:
                 f"{path}, line {line}: {len(cells)} cells, but the header (line {header.line}) has "
                 f"{len(header.cells)}. Name every column, and quote any name that holds the separator"
             )
-
-
-def _refuse_data_as_header(path: Path, header: Row, body: list[Row], titles: list[Row]) -> None:
-    for line, cells, _ in body:
-        for cell, name in zip(cells, header.cells, strict=False):
-            if cell and cell == name:
-                lineages = (
-                    f". If line {titles[-1].line} heads one column of lineages, pass --lineage-separator"
-                    if titles and len(titles[-1].cells) == 1
-                    else ""
-                )
-                raise UsageError(
-                    f"{path}, line {header.line} looks like data, not a header: {cell!r} is also on line "
-                    f"{line}. Add a row that names every column, or point to it with --header-line{lineages}"
-                )
 
 
 def _is_filler(cells: list[str]) -> bool:

@@ -138,8 +138,8 @@ def configure_resumed_run(request: TrainConfig, stored: RunConfig) -> RunConfig:
     }
     asked = {name: getattr(request, name) for name in was if getattr(request, name) is not None}
     was |= asdict(stored.recipe) | asdict(stored.architecture)
-    for name in ("test_limit", "pixel_range"):  # the data options that the fingerprint misses
-        if (value := getattr(request.data_options, name)) is not None:
+    for name in ("test_limit", "pixel_range", "stretch", "literal"):  # the fingerprint misses these
+        if value := getattr(request.data_options, name):
             was[name], asked[name] = getattr(stored.data.options, name), value
     for name, value in (asked | settings).items():
         if value != was[name] and name not in _CHANGEABLE_ON_RESUME:

@@ -27,6 +27,7 @@ def inherit_settings(request: TrainConfig, earlier: RunConfig) -> TrainConfig:
         given,
         image_size=given.image_size or (height if height == width else None),
         pixel_range=given.pixel_range or earlier.data.pixel_range,
+        stretch=given.stretch or earlier.data.options.stretch,
     )
     settings = earlier.recipe.to_dict() | earlier.architecture.to_dict()
     del settings["flip"]  # a new class may be the mirror image of another

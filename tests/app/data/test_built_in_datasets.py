@@ -13,13 +13,14 @@ from hcapsnet.data import DataOptions, builtin, load_dataset, load_test_split
 from hcapsnet.errors import UsageError
 
 PIXELS = np.arange(10 * 4 * 6, dtype=np.uint8).reshape(10, 4, 6)
+IMAGES = {"train": 255 - PIXELS, "t10k": PIXELS}
 
 
 def write_idx(folder, zipped=False):
     folder.mkdir(parents=True, exist_ok=True)
     for prefix, count in (("train", 10), ("t10k", 3)):
         files = {
-            "images-idx3": struct.pack(">4I", 2051, count, 4, 6) + PIXELS[:count].tobytes(),
+            "images-idx3": struct.pack(">4I", 2051, count, 4, 6) + IMAGES[prefix][:count].tobytes(),
             "labels-idx1": struct.pack(">2I", 2049, count) + bytes(range(9, 9 - count, -1)),
         }
         for name, content in files.items():
@@ -76,6 +77,18 @@ def test_damaged_idx_files_are_named(tmp_path, write, name, content, cause):
     write(content, name)
     with pytest.raises(UsageError, match=cause):
         load_dataset("mnist", DataOptions(data_dir=tmp_path))
+
+
+@pytest.mark.parametrize(("name", "other"), [("mnist", "fashion-mnist"), ("fashion-mnist", "mnist")])
+def test_one_look_alike_is_not_taken_for_the_other(tmp_path, write, name, other):
+    first = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3, 1, 4], "fashion-mnist": [9, 0, 0, 3, 0, 2, 7, 2, 5, 5]}[name]
+    for prefix, count in (("train", 60_000), ("t10k", 10)):
+        pixels = bytes([prefix == "train"]) * count
+        write(struct.pack(">4I", 2051, count, 1, 1) + pixels, f"{prefix}-images-idx3-ubyte")
+        write(struct.pack(">2I", 2049, count) + bytes(first) * (count // 10), f"{prefix}-labels-idx1-ubyte")
+    with pytest.raises(UsageError, match=f"are not {other}"):
+        load_dataset(other, DataOptions(data_dir=tmp_path))
+    assert len(load_dataset(name, DataOptions(data_dir=tmp_path)).train) == 60_000
 
 
 def test_a_wrong_data_dir_is_not_passed_over(tmp_path):
@@ -141,8 +154,9 @@ def test_the_real_fashion_mnist():
 def test_torchvisions_cifar_files(tmp_path, write, monkeypatch, labelled, name, kind, key, expected):
     reader = getattr(torchvision.datasets, kind)
     pixels = np.random.default_rng(0).integers(0, 256, (2, 3, 32, 32), dtype=np.uint8)
-    for file, _ in reader.train_list + reader.test_list:
-        write(pickle.dumps({"data": pixels.reshape(2, -1), key: [3, 9]}), f"{reader.base_folder}/{file}")
+    for files, images in ((reader.train_list, 255 - pixels), (reader.test_list, pixels)):
+        for file, _ in files:
+            write(pickle.dumps({"data": images.reshape(2, -1), key: [3, 9]}), f"{reader.base_folder}/{file}")
     write(pickle.dumps({reader.meta["key"]: []}), f"{reader.base_folder}/{reader.meta['filename']}")
     with pytest.raises(UsageError, match="incomplete or damaged"):
         load_dataset(name, DataOptions(data_dir=tmp_path))
@@ -155,7 +169,7 @@ def test_torchvisions_cifar_files(tmp_path, write, monkeypatch, labelled, name, 
 
 
 def test_jpeg_copies_are_said_to_be_copies(pictures, tree):
-    root = pictures("train/truck/1.jpg", "test/cat/2.jpg")
+    root = pictures("train/cat/1.jpg", "test/cat/90.jpg")
     dataset = load_dataset("cifar10", DataOptions(data_dir=root))
     assert (dataset.hierarchy, dataset.test.labels[:, 2].tolist()) == (tree, [3])
     assert "JPEG copies" in dataset.note
@@ -163,19 +177,21 @@ def test_jpeg_copies_are_said_to_be_copies(pictures, tree):
 
 @pytest.mark.parametrize(("depth", "suffix"), [(1, "comb"), (3, "comb"), (5, "comp")])
 def test_marine_tree_at_any_depth(pictures, write, labelled, depth, suffix):
-    root = pictures(*(f"marine_images/{n}.jpg" for n in range(22)), size=(100, 100))
+    root = pictures(*(f"marine_images/{n}0.jpg" for n in range(22)), size=(100, 100))
     paths = [
         ["Biota", "Cnidaria", "Anemones, Zoanthids", "NA", "soft"],
         ["Physical", "Substrate", "Sand", "", ""],
     ]
     header = ",fname,code," + ",".join(f"class_level_{n},label_level_{n}" for n in range(5))
     for split, numbers in (("train", range(20)), ("test", range(20, 22))):
-        rows = [f"{n},{n}.jpg,803," + ",".join(f'{n % 2},"{name}"' for name in paths[n % 2]) for n in numbers]
+        rows = [
+            f"{n},{n}0.jpg,803," + ",".join(f'{n % 2},"{name}"' for name in paths[n % 2]) for n in numbers
+        ]
         write("\n".join([header, *rows]), f"{split}_labels_{suffix}.csv")
     dataset = load_dataset("marine-tree", DataOptions(data_dir=root, marine_depth=depth))
     assert (len(dataset.train), len(dataset.val), dataset.image_shape) == (18, 2, (3, 64, 64))
     assert labelled(dataset.hierarchy, dataset.test) == {
-        f"{20 + n}.jpg": "/".join(filter(None, path[:depth])) for n, path in enumerate(paths)
+        f"{20 + n}0.jpg": "/".join(filter(None, path[:depth])) for n, path in enumerate(paths)
     }
 
 

@@ -1,10 +1,15 @@
+import struct
+import threading
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 
-from hcapsnet.data import find_images, load_images
+from hcapsnet.data import DataOptions, find_images, load_images, opening
 from hcapsnet.data.images import choose_shape
 from hcapsnet.errors import UsageError
+
+PLAIN, STRETCHED = DataOptions(), DataOptions(stretch=True)
 
 
 def palette(**info):
@@ -34,7 +39,7 @@ MODES = {
 def test_every_mode_keeps_its_colour(tmp_path, name):
     image, colour = MODES[name]
     image.save(tmp_path / name)
-    images, failures = load_images(find_images([tmp_path]), (3, 4, 6))
+    images, failures = load_images(find_images([tmp_path]), (3, 4, 6), STRETCHED)
     assert (failures, images.shape) == ({}, (1, 3, 4, 6))
     lossy = name.lower().endswith((".jpg", ".jpeg", ".webp"))
     assert np.abs(images[0].permute(1, 2, 0).numpy() - np.array(colour)).max() <= (3 if lossy else 0)
@@ -47,7 +52,7 @@ def test_exif_rotation_is_applied(tmp_path, name):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6  # a quarter turn clockwise brings the left half to the top
     image.save(tmp_path / name, exif=exif)
-    pixels = load_images([tmp_path / name], (1, 8, 8))[0][0, 0]
+    pixels = load_images([tmp_path / name], (1, 8, 8), STRETCHED)[0][0, 0]
     assert pixels[:3].min() > 250 and pixels[5:].max() < 5
 
 
@@ -57,7 +62,7 @@ def test_unreadable_files_are_reported_and_the_rest_kept_in_order(tmp_path, pict
     write((tmp_path / "cut.jpg").read_bytes()[:900], "cut.jpg")
     write("not a picture", "text.jpg")
     paths = [tmp_path / name for name in ("2.png", "cut.jpg", "text.jpg", "absent.jpg", "1.png")]
-    images, failures = load_images(paths, (3, 8, 8))
+    images, failures = load_images(paths, (3, 8, 8), PLAIN)
     assert images[:, 0, 0, 0].tolist() == [2, 1]
     assert list(failures) == paths[1:4]
     for why, expected in zip(failures.values(), ["truncated", "not an image", "No such file"], strict=True):
@@ -109,6 +114,80 @@ def test_a_phones_200_megapixels_are_read_and_the_limits_are_named(tmp_path):
     phone = jpeg_of_size(tmp_path / "phone.jpg", 16320, 12240)
     larger = jpeg_of_size(tmp_path / "larger.jpg", 24000, 24000)
     (other := tmp_path / "large.pbm").write_bytes(b"P4 16320 12240 ")
-    images, failures = load_images([phone, larger, other], choose_shape([phone], None))
+    images, failures = load_images([phone, larger, other], choose_shape([phone], None), STRETCHED)
     assert (images.shape, images.unique().tolist()) == ((1, 1, 64, 64), [128])
     assert "500 megapixels for a JPEG" in failures[larger] and "178 megapixels" in failures[other]
+
+
+def read(path, shape=(1, 8, 8), **options):
+    images, failures = load_images([path], shape, DataOptions(**options))
+    return failures[path] if failures else images[0, 0].numpy()
+
+
+@pytest.mark.parametrize(("size", "rows", "columns"), [((40, 10), 2, 8), ((10, 40), 8, 2), ((900, 1), 1, 8)])
+def test_an_image_keeps_its_proportions(tmp_path, size, rows, columns):
+    Image.new("L", size, 200).save(file := tmp_path / "1.png")
+    filled = read(file) == 200
+    assert (filled.any(axis=1).sum(), filled.any(axis=0).sum()) == (rows, columns)
+    assert (read(file, stretch=True) == 200).all()
+
+
+@pytest.mark.parametrize(("ink", "ground"), [(255, 0), (0, 255)])
+def test_a_shape_on_a_transparent_ground_stays_visible(tmp_path, ink, ground):
+    image = Image.new("RGBA", (8, 8))
+    image.paste((ink, ink, ink, 255), (0, 0, 4, 8))
+    image.save(file := tmp_path / "1.png")
+    assert read(file)[0].tolist() == [ink] * 4 + [ground] * 4
+    assert read(file, literal=True)[0, -1] == 255
+
+
+@pytest.mark.parametrize("name", ["stack.tif", "film.gif", "film.png", "film.webp"])
+def test_several_frames_are_refused(tmp_path, name):
+    first, *rest = (Image.new("L", (8, 8), level) for level in (0, 100, 200))
+    first.save(file := tmp_path / name, save_all=True, append_images=rest)
+    assert "3 pages or frames" in read(file)
+    assert read(file, literal=True).max() < 5
+
+
+def test_a_tiffs_thumbnail_is_no_page_but_a_fourth_band_is_refused(tmp_path):
+    with TiffImagePlugin.AppendingTiffWriter(file := tmp_path / "1.tif", new=True) as pages:
+        for side, kind in ((8, 0), (2, 1)):
+            Image.new("L", (side, side), 10 * side).save(pages, "TIFF", tiffinfo={254: kind})
+            pages.newFrame()
+    assert (read(file) == 80).all()
+    Image.new("RGBX", (8, 8)).save(file)
+    assert "4 channels" in read(file)
+
+
+def test_a_mistyped_exif_tag_does_not_stop_a_rotation(tmp_path):
+    image = Image.new("L", (16, 16))
+    image.paste(255, (0, 0, 8, 16))
+    tags = struct.pack("<2HIHH", 274, 3, 1, 6, 0) + struct.pack("<2HI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    image.save(file := tmp_path / "1.jpg", exif=exif)
+    assert read(file)[:3].min() > 250 and read(file)[5:].max() < 5
+
+
+@pytest.mark.parametrize("kind", ["EPS", "ICO"])
+def test_only_the_listed_formats_are_opened(tmp_path, kind):
+    Image.new("RGB", (16, 16)).save(file := tmp_path / "1.jpg", kind)
+    assert read(file) == "not an image in a format that can be read"
+
+
+def test_images_are_found_by_their_content_and_other_files_are_counted(tmp_path, write, caplog):
+    for name in ("1", "2.jpg_large", "3.JPG"):
+        Image.new("L", (8, 8)).save(tmp_path / name, "JPEG")
+    write("scan", "4.dcm")
+    assert [path.name for path in find_images([tmp_path])] == ["1", "2.jpg_large", "3.JPG"]
+    assert "1 file in no known image format: 4.dcm" in caplog.text
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_large_image_that_is_decoded_whole_keeps_other_large_ones_waiting(
+    tmp_path, monkeypatch, progressive
+):
+    monkeypatch.setattr(opening, "_LARGE_PIXELS", 100)
+    monkeypatch.setattr(opening, "_LARGE_IMAGES", turn := threading.Lock())
+    Image.new("L", (16, 16)).save(tmp_path / "1.jpg", progressive=progressive)
+    with open(tmp_path / "1.jpg", "rb") as file, opening.opened(file):
+        assert turn.locked() == progressive

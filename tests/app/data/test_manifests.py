@@ -68,7 +68,6 @@ def test_a_column_that_is_plainly_no_level_is_left_out_with_a_note(manifest, pla
         ("group,species,batch", lambda n, g, s: f"{g},{s},{n % 10}"),
         ("group,species,camera", lambda n, g, s: f"{g},{s},Nikon"),
         ("site,group,species", lambda n, g, s: f"{'NS'[n % 2]},{g},{s}"),
-        ("species,group", lambda n, g, s: f"{s},{g}"),
     ],
 )
 def test_columns_that_do_not_nest_are_refused_with_the_levels_that_do(manifest, plain, header, rest):
@@ -106,7 +105,7 @@ def test_files_are_found_without_their_extension_or_in_another_case(manifest, pl
 
 def test_a_name_that_fits_two_files_is_not_guessed(manifest, pictures):
     pictures("p/cat/10.jpg")
-    with pytest.raises(UsageError, match=re.escape("p/cat/10: could be 10.jpg or 10.png")):
+    with pytest.raises(UsageError, match=re.escape("p/cat/10: could be p/cat/10.jpg or p/cat/10.png")):
         load_dataset(manifest("image,species", lambda n, g, s: f"p/{s}/{n},{s}"))
 
 

@@ -1,13 +1,11 @@
-import struct
-import zlib
-
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
 
 from hcapsnet.data import DataOptions, load_dataset, load_images
-from hcapsnet.data.images import fit_image
 from hcapsnet.errors import UsageError
+from hcapsnet.runs.inputs import pixel_batches
 
 RAMP = np.arange(256).reshape(16, 16)
 
@@ -54,46 +52,74 @@ def test_test_images_and_missing_values_have_no_say_in_the_range(tmp_path):
     assert dataset.test.images([0])[0, 0, 0, :4].tolist() == [0, 100, 200, 255]
 
 
-def test_a_hot_pixel_gets_a_note_and_the_option_settles_it(tmp_path):
+def test_a_hot_pixel_is_refused_and_the_option_settles_it(tmp_path):
     values = np.tile(RAMP * 4, (4, 4)).astype("uint16")
     values[0, 0] = 65535
     save(tmp_path, {"train/a/1": values, "test/a/2": values[::-1]}, ".png")
-    assert "mostly from 0 to 1020; --pixel-range" in load_dataset(tmp_path).note
+    with pytest.raises(UsageError, match="--pixel-range=0,1020 suits"):
+        load_dataset(tmp_path)
     assert len(load_dataset(tmp_path, DataOptions(pixel_range="0,1020")).train.images([0]).unique()) == 256
     with pytest.raises(UsageError, match="--pixel-range must be"):
         DataOptions(pixel_range="5,1")
 
 
-def test_colour_of_twelve_bits_in_sixteen(tmp_path):
-    levels = np.stack([RAMP, RAMP.T, 255 - RAMP], axis=2)
-    rows = b"".join(b"\0" + row.tobytes() for row in (levels * 4095 / 255).round().astype(">u2"))
-    chunks = [b"IHDR" + struct.pack(">2I5B", 16, 16, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"]
-    png = b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
-    )
-    (tmp_path / "a").mkdir()
-    for name in ("1.png", "2.png"):
-        (tmp_path / "a" / name).write_bytes(png)
+COLOURS = np.stack([RAMP, RAMP.T, 255 - RAMP], axis=2)
+TWELVE_BITS = DataOptions(pixel_range=(0, 4095))
+
+
+def read(file, options, channels=1):
+    images, failures = load_images([file], (channels, 16, 16), options)
+    return failures[file] if failures else images[0].permute(1, 2, 0).squeeze().tolist()
+
+
+def test_colour_of_twelve_bits_in_sixteen(tmp_path, write):
+    for name, levels in {"train/a/1.png": COLOURS, "test/a/2.png": 255 - COLOURS}.items():
+        write(imagecodecs.png_encode((levels * 4095 / 255).round().astype("uint16")), name)
     train = load_dataset(tmp_path).train
-    assert train.images([0])[0].permute(1, 2, 0).tolist() == levels.tolist()
-    with Image.open(tmp_path / "a/1.png") as image:
-        assert fit_image(image, (3, 16, 16), train.pixel_range).tolist() == train.images([0])[0].tolist()
+    assert train.pixel_range == (0, 4095)
+    assert train.images([0])[0].permute(1, 2, 0).tolist() == COLOURS.tolist()
 
 
-def test_without_a_range_an_image_keeps_that_of_its_type(tmp_path):
-    save(tmp_path, {"1": (RAMP * 16).astype("uint16")})
-    assert (
-        load_images([tmp_path / "1.tif"], (1, 16, 16))[0][0, 0].tolist() == (RAMP * 16 / 257).round().tolist()
-    )
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_pil_image_that_may_have_lost_its_low_bits_is_refused(write, is_loaded):
+    image = Image.open(write(imagecodecs.png_encode((COLOURS * 16).astype("uint16")), "1.png"))
+    if is_loaded:
+        image.load()
+    with pytest.raises(UsageError, match="Pass its file"):
+        next(pixel_batches([image], (3, 16, 16), TWELVE_BITS))
+    (pixels,) = next(pixel_batches([COLOURS.astype("uint8")], (3, 16, 16), TWELVE_BITS))
+    assert pixels.permute(1, 2, 0).tolist() == COLOURS.tolist()
 
 
-@pytest.mark.parametrize(
-    ("compression", "advice"),
-    [("raw", "save it interleaved"), ("tiff_lzw", "0,65535 to use its upper 8 bits")],
-)
-def test_sixteen_bit_colour_planes_are_refused_rather_than_garbled(tmp_path, compression, advice):
-    Image.new("RGB", (4, 4)).save(file := tmp_path / "planes.tif", compression=compression)
-    interleaved, planar = (struct.pack("<2HIH", 284, 3, 1, value) for value in (1, 2))
-    content = file.read_bytes().replace(interleaved, planar)
-    file.write_bytes(content.replace(struct.pack("<3H", 8, 8, 8), struct.pack("<3H", 16, 16, 16)))
-    assert load_images([file], (3, 4, 4), (0, 4095))[1][file].endswith(advice)
+def test_without_a_range_an_image_keeps_that_of_its_type_unless_that_makes_it_black(tmp_path):
+    save(tmp_path, {"full": (RAMP * 257).astype("uint16"), "dark": (RAMP * 16).astype("uint16")})
+    assert read(tmp_path / "full.tif", DataOptions()) == RAMP.tolist()
+    assert "almost black" in read(tmp_path / "dark.tif", DataOptions())
+    assert read(tmp_path / "dark.tif", DataOptions(literal=True)) == (RAMP * 16 / 257).round().tolist()
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint16", "int32", "float32"])
+@pytest.mark.parametrize("byteorder", "<>")
+def test_a_compressed_tiff_of_either_byte_order(write, dtype, byteorder):
+    content = imagecodecs.tiff_encode((RAMP * 4).astype(dtype), byteorder=byteorder, compression="lzw")
+    assert content[:2] == {"<": b"II", ">": b"MM"}[byteorder]
+    assert read(write(content, "1.tif"), DataOptions(pixel_range=(0, 1020))) == RAMP.tolist()
+
+
+def test_a_tiff_in_which_white_is_zero(write):
+    file = write(imagecodecs.tiff_encode((RAMP * 257).astype("uint16"), photometric="miniswhite"), "1.tif")
+    assert read(file, DataOptions()) == (255 - RAMP).tolist()
+    with pytest.raises(UsageError, match="Pass its file"):
+        next(pixel_batches([Image.open(file)], (1, 16, 16), DataOptions()))
+
+
+@pytest.mark.parametrize("compression", ["none", "lzw"])
+def test_a_tiff_with_a_deep_plane_for_each_colour(write, compression):
+    planes = np.ascontiguousarray((COLOURS * 4095 / 255).round().astype("uint16").transpose(2, 0, 1))
+    content = imagecodecs.tiff_encode(planes, photometric="rgb", planarconfig=2, compression=compression)
+    assert read(write(content, "1.tif"), TWELVE_BITS, channels=3) == COLOURS.tolist()
+
+
+def test_a_deep_tiff_is_turned_upright(tmp_path):
+    Image.fromarray((RAMP * 257).astype("uint16")).save(tmp_path / "1.tif", tiffinfo={274: 6})
+    assert read(tmp_path / "1.tif", DataOptions()) == np.rot90(RAMP, -1).tolist()

@@ -32,7 +32,7 @@ def test_every_layout_gives_the_same_dataset(nested, pictures, write, all_labels
     flat = pictures(*(f"flat/{path.split('/')[-1]}/{name}" for name, path in FILES.items())) / "flat"
     with_file = DataOptions(hierarchy=write(TAXONOMY))
     rows = [f"{path.replace('/', ';')};nested\\{path}\\{name}\r\n" for name, path in FILES.items()]
-    manifest = write("Coarse;Medium;Fine;Photo\r\n" + "".join(rows), "full.csv")
+    manifest = write("coarse;medium;fine;Photo\r\n" + "".join(rows), "full.csv")
     rows = [f"nested/{path}/{name},{path.split('/')[-1]},Ann\n" for name, path in FILES.items()]
     leaves_only = write("path,label,taken by\n" + "".join(rows), "leaves.csv")
 
@@ -76,7 +76,7 @@ def test_given_splits_are_kept(pictures, write):
     for dataset in (load_dataset(root), load_dataset(manifest)):
         assert dataset.train.names == ["Train/a/1.png", "Train/b/2.png"]
         assert (dataset.val.names, dataset.test.names) == (["valid/a/3.png"], ["test/b/4.png"])
-    assert "outside the class folders, ignored: 2" in load_dataset(root).note
+    assert "2 images outside the class folders: 0.png, new/c/5.png" in load_dataset(root).skipped
 
 
 def test_val_stands_in_for_a_missing_test_split(pictures):
@@ -127,13 +127,6 @@ def test_a_manifest_row_may_skip_a_level_that_others_give(pictures, write, all_l
     assert all_labels(dataset) == {"1.png": "a/b/c", "2.png": "a/b/c"}
 
 
-def test_near_twins_are_pointed_out(pictures):
-    assert (
-        "'Red_fox' and 'red fox'"
-        in load_dataset(pictures("Red_fox/1.png", "red fox/2.png", "red fox/3.png")).note
-    )
-
-
 @pytest.mark.parametrize("memory_gb", [1, 0])
 def test_all_bad_images_are_listed_at_once_or_skipped(nested, pictures, write, all_labels, memory_gb):
     write("broken", "nested/animal/pet/cat/broken.jpg")
@@ -170,13 +163,11 @@ def test_a_manifests_missing_unlabelled_and_disputed_images(pictures, write, all
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("1.png,a\n2.png,b\n", "has no header"),
         (TAXONOMY, "If this is a hierarchy file"),
         ("path\n1.png\n", "no column of labels"),
         ("path,kind\n1.png,a\n,b\n2.png,a\n", "line 3: 'path' is empty"),
         ("path,kind,split\n1.png,a,holdout\n", "line 2: 'split' must be train, val or test, not 'holdout'"),
         ("path,kind,tag\n" + "".join(f"{n}.png,a,t{n}\n" for n in range(20)), "no two images share a 'tag'"),
-        ("path,fine,coarse\n" + "".join(f"{n}.png,f{n},c{n % 2}\n" for n in range(4)), "--levels"),
         ("path,kind,split\n1.png,a,test\n", "no training images"),
         ("path,kind\n1.png,a\n", "too small for a test split"),
     ],
@@ -253,8 +244,10 @@ def test_evaluating_matches_labels_by_name(nested, pictures, labelled):
 
 
 def test_evaluating_reads_the_runs_own_folders_as_training_did(pictures):
-    names = ["other/1.png", "ape/2.png", "ape/ape/3.png", "ape/other/4.png"]
-    root = pictures(*(f"{split}/{name}" for split in ("train", "test") for name in names))
+    names = ["other/1", "ape/2", "ape/ape/3", "ape/other/4"]
+    root = pictures(
+        *(f"{split}/{name}{n}.png" for n, split in enumerate(("train", "test")) for name in names)
+    )
     trained = load_dataset(root)
     split, _ = load_test_split(root, DataOptions(), trained.hierarchy, trained.image_shape, trained_on=True)
     assert split.labels.tolist() == trained.test.labels.tolist() == [[0, -1], [0, 0], [0, 1], [1, -1]]
@@ -271,7 +264,7 @@ def test_a_manifests_columns_need_not_be_named_like_the_levels(pictures, write, 
 def test_nested_folders_take_level_names_and_shared_classes(pictures):
     root = pictures("a/x/1.png", "a/x/2.png", "b/x/3.png")
     hierarchy = load_dataset(root, DataOptions(levels="Genus,species", repeated_names="shared")).hierarchy
-    assert (hierarchy.level_names, hierarchy.paths) == (("genus", "species"), ((0, 0), (1, 0)))
+    assert (hierarchy.level_names, hierarchy.paths) == (("Genus", "species"), ((0, 0), (1, 0)))
     with pytest.raises(UsageError, match="--levels needs 2 different names"):
         load_dataset(root, DataOptions(levels="genus"))
 

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from hcapsnet.cli import main
+from hcapsnet.data import DataOptions
 from hcapsnet.errors import UsageError
 from hcapsnet.models.base import Output
 from hcapsnet.models.hcapsnet import HCapsNet
@@ -59,6 +60,7 @@ def make_run(folder, name, **settings):
     return train(
         TrainConfig(
             data=str(manifest),
+            data_options=DataOptions(levels=LEVELS),
             out=str(folder / name),
             recipe="quick",
             settings=settings,

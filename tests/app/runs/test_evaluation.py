@@ -32,7 +32,11 @@ def test_the_headline_covers_leaves_of_every_depth(ragged):
 
 def test_no_label_reaches_a_leaf(ragged):
     metrics = summarise(ragged, scores_for(ragged, [CAT]), torch.tensor([PET]), 1.0)
-    assert metrics["leaves"] == {"images": 0, "accuracy": None, "mean_recall": None, "classes": []}
+    assert metrics["leaves"] == {
+        "images": 0,
+        "classes": [],
+        **dict.fromkeys(["accuracy", "mean_recall", "severity"]),
+    }
     assert "leaves" not in metrics_table(metrics)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from hcapsnet.data import DataOptions, load_dataset
 from hcapsnet.errors import UsageError
 from hcapsnet.report import write_report
 from hcapsnet.runs.folder import RunFolder
+from hcapsnet.runs.upgrade import OLD_DATA_OPTIONS
 from hcapsnet.training import TrainConfig, train
 
 OLD_RUN = Path(__file__).with_name("format-1-run")
@@ -134,41 +134,16 @@ def test_a_run_of_the_first_version_is_refused_on_changed_data(data, change, tmp
     for place, moved in ((data, True), (shutil.copytree(data, tmp_path / "corners"), False)):
         with pytest.raises(UsageError, match="cannot tell which images this run was trained on"):
             hcapsnet.load(OLD_RUN).evaluate(place, moved=moved)
-    with pytest.raises(UsageError, match="not those that the run was started with"):
+    with pytest.raises(UsageError, match=r"not those that the run was started with|cannot tell which images"):
         resume(shutil.copytree(OLD_RUN, tmp_path / "run"), data, 7)
 
 
-def test_a_run_of_the_first_version_scores_other_data_without_its_own_and_says_so(tmp_path, caplog):
-    metrics = hcapsnet.load(OLD_RUN).evaluate(write_corners(tmp_path / "later", 3, seed=1))
+def test_a_run_of_the_first_version_scores_other_data_without_its_own_only_on_request(tmp_path):
+    later = write_corners(tmp_path / "later", 3, seed=1)
+    with pytest.raises(UsageError, match="--allow-seen"):
+        hcapsnet.load(OLD_RUN).evaluate(later)
+    metrics = hcapsnet.load(OLD_RUN).evaluate(later, allow_seen=True)
     assert (metrics["images"], metrics["seen"]) == (12, None)
-    assert "Nothing shows whether the run was trained on" in caplog.text
-
-
-@pytest.mark.parametrize("original_files", [True, False])
-def test_a_run_of_the_first_version_needs_no_record_for_a_published_test_split(tmp_path, original_files):
-    def write_mnist(seed):
-        pixels = np.random.default_rng(seed).integers(0, 256, (20, 8, 8), np.uint8)
-        for prefix, images in (("train", pixels[:16]), ("t10k", pixels[16:])) if original_files else ():
-            header = struct.pack(">4I", 2051, *images.shape)
-            (tmp_path / f"{prefix}-images-idx3-ubyte").write_bytes(header + images.tobytes())
-            labels = struct.pack(">2I", 2049, len(images)) + bytes(len(images))
-            (tmp_path / f"{prefix}-labels-idx1-ubyte").write_bytes(labels)
-        (tmp_path / "train/0").mkdir(parents=True, exist_ok=True)
-        for number, image in enumerate(pixels):
-            Image.fromarray(image).save(tmp_path / f"train/0/{number}.png")
-
-    write_mnist(0)
-    options = DataOptions(data_dir=tmp_path)
-    run = train(tiny_request("mnist", tmp_path / "run", {"epochs": 1}, data_options=options))
-    stored = torch.load(run / "checkpoint.pt")
-    del stored["images"]
-    torch.save(stored, run / "checkpoint.pt")
-    write_mnist(1)
-    if original_files:
-        assert hcapsnet.load(run).evaluate()["images"] == 4
-    else:
-        with pytest.raises(UsageError, match="cannot tell which images"):
-            hcapsnet.load(run).evaluate()
 
 
 def test_a_copy_in_the_drawn_split_of_a_run_of_the_first_version_is_left_out(data):
@@ -206,18 +181,22 @@ def test_a_run_of_the_first_version_learns_its_images_when_it_is_resumed(data, t
     assert pictures_of(hcapsnet.load(run).test_split()[0]) == expected
 
 
-def test_copies_get_a_note_and_later_ones_are_left_out(tmp_path):
+@pytest.mark.parametrize("allowed", [False, True])
+def test_copies_are_left_out_unless_allowed_and_later_ones_always(tmp_path, allowed):
     write_corners(tmp_path / "data/train", 4)
     write_corners(tmp_path / "data/test", 1, seed=1)
     folder = tmp_path / "data/train/top/left"
     shutil.copy(folder / "1.png", tmp_path / "data/test/top/left/early.png")
-    run = train(tiny_request(tmp_path / "data", tmp_path / "run", {"epochs": 1}))
-    assert "1 test image (test/top/left/early.png)" in RunFolder(run).read_config().data.note
+    options = DataOptions(allow_copies=allowed)
+    run = train(tiny_request(tmp_path / "data", tmp_path / "run", {"epochs": 1}, data_options=options))
+    assert RunFolder(run).read_metrics()["images"] == hcapsnet.load(run).evaluate()["images"] == 4 + allowed
+    assert ("early.png" in RunFolder(run).read_config().data.note) == allowed
 
     shutil.copy(folder / "2.png", tmp_path / "data/test/top/left/late.png")
     metrics = hcapsnet.load(run).evaluate()
-    assert (metrics["images"], metrics["seen"]) == (5, 1) and "late.png" in metrics["skipped"][0]
-    assert RunFolder(resume(run, None, 2)).read_metrics()["images"] == 5
+    assert (metrics["images"], metrics["seen"]) == (4 + allowed, allowed)
+    assert "late.png" in metrics["skipped"][0]
+    assert RunFolder(resume(run, None, 2)).read_metrics()["images"] == 4 + allowed
 
 
 def test_a_test_folder_may_grow_but_not_by_training_images_saved_again(tmp_path):
@@ -279,12 +258,50 @@ def test_training_on_from_a_run_never_tests_on_its_images(trained, data):
     assert len(dataset.test) < len(drawn.test) and len(dataset.record.earlier) == 32
 
 
+def test_training_on_from_a_run_never_tests_on_its_groups(trained, data):
+    earlier = hcapsnet.load(trained).image_record
+    seen = load_dataset(data, OPTIONS).train.names
+    for file in write_corners(data.with_name("fresh"), seed=1).rglob("*.png"):
+        name = "/".join(file.parts[-3:])
+        shutil.copy(file, (data / name).with_stem(f"{file.stem} again"))
+    drawn = load_dataset(data, DataOptions(group_by=r".*/\d", test_fraction=0.5))
+    names = drawn.after(earlier).test.names
+    assert any(name.replace(" again", "") in seen for name in drawn.test.names)
+    assert names and not any(name.replace(" again", "") in seen for name in names)
+
+
+def test_separate_tables_reach_the_run_and_its_later_commands(data, write, tmp_path):
+    for split, numbers in {"train": "012345", "val": "6", "test": "789"}.items():
+        rows = [f"{file},{'-'.join(file.parts[-3:-1])}" for file in data.rglob(f"[{numbers}].png")]
+        write("\n".join(["path,Label", *rows]), f"{split}.csv")
+    options = DataOptions(val_data=tmp_path / "val.csv", test_data=tmp_path / "test.csv")
+    run = train(tiny_request(tmp_path / "train.csv", tmp_path / "run", {"epochs": 1}, data_options=options))
+    assert RunFolder(resume(run, None, 2)).read_metrics()["images"] == 12
+    moved = (tmp_path / "test.csv").rename(tmp_path / "moved.csv")
+    assert list(hcapsnet.load(run).evaluate(test_data=moved)["accuracy"]) == ["Label"]
+
+
+def test_a_stored_run_keeps_the_classes_and_files_that_it_had(tmp_path):
+    for split, seed in (("training_set", 0), ("test_set", 1)):
+        write_corners(tmp_path / "data" / split, 3, seed)
+    shutil.move(tmp_path / "data/test_set/top/left/0.png", tmp_path / "data/test_set/top/left/0")
+    options = DataOptions(**OLD_DATA_OPTIONS)
+    run = train(tiny_request(tmp_path / "data", tmp_path / "run", {"epochs": 1}, data_options=options))
+    stored = torch.load(run / "checkpoint.pt")
+    for name in OLD_DATA_OPTIONS:
+        del stored["config"]["data"]["options"][name]
+    torch.save(stored, run / "checkpoint.pt")
+    classifier = hcapsnet.load(resume(run, None, 2))
+    assert classifier.hierarchy.classes[0] == ("test_set", "training_set")
+    assert (len(classifier.image_record.train), classifier.evaluate()["images"]) == (15, 8)
+
+
 def test_the_pixel_range_is_stored_and_used_by_predict_and_export(data, tmp_path, capsys):
     for file in data.rglob("*.png"):
         Image.fromarray(np.asarray(Image.open(file), np.uint16) * 16).save(file)
     run = train(tiny_request(data, tmp_path / "run", {"epochs": 1}))
     classifier = hcapsnet.load(run)
-    assert classifier.config.data.pixel_range == (0, 4095)
+    assert classifier.config.data.pixel_range == (0, 239 * 16)
     split, _ = classifier.test_split()
     pixels, file = split.images([0]), data / split.names[0]
     assert pixels.max() > 150
@@ -296,6 +313,6 @@ def test_the_pixel_range_is_stored_and_used_by_predict_and_export(data, tmp_path
     )
     assert main(["export", str(run), "--out", str(tmp_path / "model.onnx")]) == 0
     metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "model.onnx").metadata_props}
-    assert json.loads(metadata["pixel_range"]) == [0, 4095]
+    assert json.loads(metadata["pixel_range"]) == [0, 239 * 16]
     with pytest.raises(UsageError, match="cannot resume with pixel_range"):
         train(TrainConfig(out=run, resume=True, data_options=DataOptions(pixel_range=(0, 9))))

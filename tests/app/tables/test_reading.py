@@ -1,6 +1,7 @@
 """A doubtful file gives the right tree, or a note or a refusal that names the option which settles it."""
 
 import re
+import zipfile
 
 import openpyxl
 import pytest
@@ -47,10 +48,10 @@ def refusal(read):
         ("cp1252", ["Äpfel/piña", "Äpfel/blåbær", "Île/æøå"]),
     ],
 )
-def test_a_code_page_is_never_assumed_in_silence(read, refusal, encoding, names):
+def test_a_code_page_is_detected_and_its_names_are_shown(read, refusal, encoding, names):
     content = ("group,species\n" + "\n".join(names).replace("/", ",")).encode(encoding)
     paths, note = read(content)
-    assert (paths == names) == (encoding == "cp1252")
+    assert paths == names
     assert "--encoding" in note and paths[0].split("/")[1] in note
     assert read(content, encoding=encoding) == (names, "")
     assert "is not utf-8 text" in refusal(content, encoding="utf-8")
@@ -86,7 +87,7 @@ def test_titles_and_totals_cost_no_class_and_add_none(read, content, note):
 
 
 def test_a_colon_is_no_part_of_a_levels_name(write):
-    assert Hierarchy.from_csv(write("Group:,Species:\n" + BODY)).level_names == ("group", "species")
+    assert Hierarchy.from_csv(write("Group:,Species:\n" + BODY)).level_names == ("Group", "Species")
 
 
 def test_a_header_of_unknown_words_is_pointed_out(read, write):
@@ -126,10 +127,9 @@ def test_ids_and_files_beside_the_names_are_no_levels(read, refusal):
     header = "Class Name (str),Class ID (int),Coarse Class Name (str),Coarse Class ID (int),Icon Path (str)\n"
     rows = [(f"kind{n}", f"group{min(n, 42)}") for n in range(81)]
     content = header + "".join(f"{k},{k[4:]},{g},{g[5:]},/icons/{k}.jpg\n" for k, g in rows)
-    message = refusal(content)
-    assert "'class name (str)' has 81 classes, but 'coarse class name (str)' below it has only 43" in message
-    levels = re.search(r"--levels '(.*)'$", message)[1]
-    assert read(content, levels=levels) == ([f"{group}/{kind}" for kind, group in rows], "")
+    assert read(content)[0] == [f"{group}/{kind}" for kind, group in rows]
+    message = refusal(content.replace("Class Name", "Name"))
+    assert "'name (str)' has 81 classes, but 'coarse name (str)' below it has only 43" in message
 
 
 def test_an_empty_cell_is_a_skipped_rank_or_the_cell_above(read, refusal):
@@ -152,12 +152,30 @@ def test_an_empty_cell_is_a_skipped_rank_or_the_cell_above(read, refusal):
     assert "line 4" in refusal(skipped, empty_cells="above")  # Culicidae is no family of Odonata
 
 
-def test_words_for_nothing_are_classes_until_the_user_says_otherwise(read, refusal):
-    content = "order,family,genus\nDiptera,Culicidae,Aedes\nOdonata,null,null\nColeoptera,Carabidae,NA\n"
+def test_a_word_for_nothing_is_a_class_in_one_place_only(read, refusal):
+    content = "order,family,genus\nDiptera,Culicidae,Aedes\nColeoptera,Carabidae,NA\n"
     paths, note = read(content)
-    assert paths[1:] == ["Odonata/null/null", "Coleoptera/Carabidae/NA"] and "--missing=NA,null" in note
-    assert read(content, missing="NA,null") == ([paths[0], "Odonata", "Coleoptera/Carabidae"], "")
-    assert "--missing=NA" in refusal(content + "Diptera,Muscidae,NA\nDiptera,Culicidae,Culex\n")
+    assert paths[1] == "Coleoptera/Carabidae/NA" and "--missing=NA" in note
+    for more in ("Diptera,Muscidae,NA\n", "Odonata,NA,\n", "Odonata,null,\n"):
+        assert re.search(r"line 4 .*--missing=NA", refusal(content + more))
+        assert read(content + more, missing="NA,null")[0][1] == "Coleoptera/Carabidae"
+    assert read(content + "Odonata,null,\n", trust_labels=True)[0][2] == "Odonata/null"
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("\n".join(DEEP).replace("/", ","), {"header_line": 0}),
+        ("\n".join(DEEP).replace("/", " > "), {}),
+        ("\n".join(DEEP).replace("/", "-"), {"lineage_separator": "-"}),
+        ("category-path\n" + "\n".join(DEEP).replace("/", "-"), {"lineage_separator": "-"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:table.csv")
+def test_a_table_without_a_header_keeps_its_first_row(write, content, options):
+    hierarchy = Hierarchy.from_csv(write(content), **options)
+    assert list(map("/".join, hierarchy.name_rows())) == DEEP
+    assert hierarchy.level_names == ("coarse", "medium", "fine")
 
 
 EDGES = "animal,bird\nbird,robin\nbird,wren\nanimal,fish\nfish,trout\n"
@@ -232,6 +250,44 @@ def test_workbooks_keep_merged_cells_and_numbers_and_ask_for_a_sheet(read, refus
     assert "'Sheet', 'about' with --sheet" in refusal(path)
     assert read(path, sheet="Sheet") == expected
     assert "is not a workbook" in refusal(write(TABLE, "text.xlsx"))
+
+
+def test_a_workbooks_errors_are_named_and_its_zeros_kept(read, refusal, tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "codes.xlsx"
+    for row in (["group", "kind", "notes"], ["agent", 7, "#REF!"], ["agent", "#N/A"]):
+        book.active.append(row)
+    book.active["B2"].number_format = "000"
+    book.save(path)
+    assert "line 3 ('#N/A' under 'kind')" in refusal(path)
+    assert read(path, missing="#N/A")[0] == ["agent/007", "agent"]
+    assert read(path, literal=True)[0] == ["agent/7", "agent"]
+
+
+def test_an_ods_file_is_read_as_it_is_shown(read, refusal, tmp_path):
+    def cell(text, more='office:value-type="string"'):
+        return f"<table:table-cell {more}><text:p>{text}</text:p></table:table-cell>"
+
+    rows = [
+        cell("group") + cell("kind"),
+        cell("animal", 'office:value-type="string" table:number-rows-spanned="2"') + cell("cat"),
+        "<table:covered-table-cell/>" + cell("007", 'office:value-type="float" office:value="7"'),
+        cell("plant") + cell("#N/A", 'office:value-type="string" office:string-value=""'),
+    ]
+    spaces = (
+        f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table", "text")
+    )
+    with zipfile.ZipFile(path := tmp_path / "taxonomy.ods", "w") as file:
+        file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        file.writestr("META-INF/manifest.xml", "<manifest/>")
+        file.writestr(
+            "content.xml",
+            f"<office:document-content {' '.join(spaces)}><office:body><office:spreadsheet>"
+            '<table:table table:name="Sheet1">'
+            + "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+            + "</table:table></office:spreadsheet></office:body></office:document-content>",
+        )
+    assert "line 4 ('#N/A' under 'kind')" in refusal(path)
+    assert read(path, missing="#N/A") == (["animal/cat", "animal/007", "plant"], "")
 
 
 def test_a_refusal_of_a_huge_file_keeps_its_advice_and_a_bounded_length(refusal):

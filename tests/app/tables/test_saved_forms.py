@@ -116,7 +116,7 @@ def saved(rows, folder, rng):
         for cell in (cell for row in book.active for cell in row if cell.data_type == "f"):
             cell.data_type = "s"
         book.save(folder / "saved.xlsx")
-        return folder / "saved.xlsx"
+        return folder / "saved.xlsx", None
     text = io.StringIO()
     delimiter = rng.choice(",;\t")
     quoting, ending = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), rng.choice(["\n", "\r\n", "\r"])
@@ -125,7 +125,7 @@ def saved(rows, folder, rng):
     csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator=ending).writerows(rows)
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
     (folder / "saved.csv").write_bytes(text.getvalue().encode(encoding))
-    return folder / "saved.csv"
+    return folder / "saved.csv", encoding
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -134,12 +134,14 @@ def test_the_same_tree_or_a_refusal_whose_option_gives_it(tmp_path, form):
     for seed in range(40):
         rng = random.Random(f"{form} {seed}")
         paths = random_paths(rng)
-        file = saved(decorated(to_rows(paths), rng), tmp_path, rng)
+        file, encoding = saved(decorated(to_rows(paths), rng), tmp_path, rng)
+        # These names mix three languages, which no detector could place in one code page.
+        given = {"encoding": encoding} if encoding == "cp1252" else {}
         try:
-            found = Hierarchy.from_csv(file)
+            found = Hierarchy.from_csv(file, **given)
         except UsageError as refusal:
             assert settle, f"seed {seed}: {refusal}"
             options = settle(len(paths[0]))
             assert all(f"--{name.replace('_', '-')}" in str(refusal) for name in options), f"seed {seed}"
-            found = Hierarchy.from_csv(file, **options)
+            found = Hierarchy.from_csv(file, **given, **options)
         assert found.name_rows() == paths, f"seed {seed}"
