@@ -49,7 +49,7 @@ def list_folder(root: Path, hierarchy: Hierarchy | None, options: DataOptions) -
         raise UsageError(f"cannot use {root}: {found}. Expected a folder for each class, such as bird/1.jpg")
 
     if hierarchy is None or not _has_a_class_named_train(hierarchy):
-        _refuse_buried_splits(root, all_folders, options.literal)
+        _refuse_buried_splits(root, {f for f in all_folders if f[0] in splits or not splits}, options.literal)
     doubts = [] if splits else list(_doubts_about_splits(root, all_folders))
     if hierarchy is None:
         depth = max(len(entry.class_names) for entry in entries)

@@ -48,6 +48,7 @@ def _lineage_separator(levels: Table) -> str | None:
                 raise UsageError(
                     f"{levels.path}: {name!r} seems to hold whole paths, such as {example!r}. "
                     f"Pass --levels {shlex.quote(name)} --lineage-separator {shlex.quote(separator)} to make "
-                    f"levels of their steps, or --levels {whole} alone to keep each cell as one name"
+                    f"levels of their steps, or --levels {whole} alone to keep each cell as one name. "
+                    "If a cell lists several classes of one image, keep only one of them"
                 )
     return None
