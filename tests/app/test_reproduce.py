@@ -172,6 +172,6 @@ def test_every_published_figure_has_a_place_in_a_table():
     places = {
         (d, row, name) for t in TABLES.values() for d in t.datasets for row in t.rows for name in t.columns
     }
-    published = {(*key, name) for key, found in figures._published().items() for name in found}
+    published = {(*key, name) for key, found in figures.published().items() for name in found}
     assert len(published) > 400
     assert published <= places

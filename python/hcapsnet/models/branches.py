@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +19,17 @@ CLASS_DIM = 16
 _LENGTH_POWER = 7
 _UNSQUASHED_POWER = 4
 
+
+def _em_capsules(inputs: int, *sizes: int, **options: Any) -> nn.Module:
+    """An activation's logit sums a cost over the inputs, so the temperature grows with their number."""
+    return ext.EMCapsules(
+        inputs, *sizes, matrix_pose=False, variant="hahn", inverse_temperature=1 / inputs, **options
+    )
+
+
 ROUTINGS: dict[str, Callable[..., Any]] = {
     "dynamic": ext.RoutingCapsules,
-    "em": partial(ext.EMCapsules, matrix_pose=False),
+    "em": _em_capsules,
     "attention": ext.AttentionCapsules,
     "self": ext.SelfRoutingCapsules,
     "kmeans": ext.KMeansCapsules,
@@ -110,11 +117,9 @@ class PooledBranch(Branch):
 
     def _routing_inputs(self, features: Tensor) -> tuple[Tensor, ...]:
         primary, *activations = super()._routing_inputs(features)
-        if self.options.routing == "dynamic":
-            # Couplings start at 1 / classes. This makes one deviation and one rate suit every level.
-            inputs, classes = self.routing.weight.shape[:2]
-            primary = primary * (classes / math.sqrt(inputs * CLASS_DIM))
-        return primary, *activations
+        # Couplings start at 1 / classes. This makes one deviation and one rate suit every level.
+        inputs, classes = self.routing.weight.shape[:2]
+        return primary * (classes / math.sqrt(inputs * CLASS_DIM)), *activations
 
 
 class LinearBranch(nn.Module):

@@ -23,7 +23,8 @@ from hcapsnet.models.losses import LevelMargins, ParentTable, dynamic_level_weig
 
 _HEADS = {"places": Branch, "pooled": PooledBranch, "linear": LinearBranch}
 _LOSSES = {"margin": LevelMargins, "cross_entropy": HierarchicalCrossEntropy}
-_LINEAR_RATE = 0.3  # a factor on the learning rate, which is set for routing weights
+# Factors on the learning rate, which is set for the weights that make votes.
+_RATES = {"linear.weight": 0.3, "linear.bias": 0.3, "routing.route_weight": 30.0}
 
 
 class HCapsNet(Model):
@@ -121,7 +122,7 @@ class HCapsNet(Model):
     def learning_rate_factor(self, parameter_name: str) -> float:
         if parameter_name.startswith("encoder."):
             return self.architecture.backbone_rate if self.architecture.backbone else 1.0
-        return _LINEAR_RATE if ".linear." in parameter_name else 1.0
+        return _RATES.get(parameter_name.split(".", 2)[-1], 1.0)
 
     def reconstruct(self, capsules: Sequence[Tensor], masks: Sequence[Tensor]) -> Tensor | None:
         if self.decoder is None:

@@ -189,8 +189,8 @@ def defaults(recipe: str | None, settings: Mapping[str, Any], device: torch.devi
     name, routing, on_cpu = settings.get("backbone"), settings.get("routing", "dynamic"), device.type == "cpu"
     recipe = recipe or ("fine-tune" if name else "efficient" if on_cpu else "fast")
     implied: dict[str, Any] = {"reconstruction_weight": 0.0} if settings.get("head") == "linear" else {}
-    if routing != "dynamic":  # for which the recipes' values were chosen
-        implied |= {"init_std": None, "routing_bias": False}
+    if routing != "dynamic":
+        implied["routing_bias"] = False
     if routing in ONE_STEP_ROUTINGS:
         implied["iterations"] = 1
     if name:

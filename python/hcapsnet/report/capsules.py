@@ -19,31 +19,12 @@ _LEAST_SWEEP_CHANGE = 8 / 255  # of any pixel
 _LEAST_COUPLING_RANGE = 0.05  # as a share of the map's greatest value
 
 
-class Reconstruction(NamedTuple):
-    file: str
-    label: str
-    original: str
-    drawn: str
+class Tile(NamedTuple):
+    """A small picture and the text below it."""
 
-
-class Sweep(NamedTuple):
-    level: str
-    name: str
-    strips: list[str]  # for each dimension, a picture for each offset
-
-
-class Coupling(NamedTuple):
-    level: str
-    name: str
     picture: str
-    least: float
-    greatest: float
-
-
-class CouplingRow(NamedTuple):
-    file: str
-    original: str
-    levels: list[Coupling]
+    caption: str
+    note: str = ""
 
 
 class CapsuleViews:
@@ -53,9 +34,15 @@ class CapsuleViews:
     def __init__(self, model: Model, split: Split, predicted: Tensor) -> None:
         self.model = model
         chosen = _examples(split.labels)
-        self.files = [split.names[index] for index in chosen]
-        self.labels = [model.hierarchy.names_of(row)[-1] for row in split.labels[chosen].tolist()]
         self.pixels = split.images(chosen)
+        self.originals = [
+            Tile(
+                picture(pixels),
+                model.hierarchy.names_of(split.labels[index].tolist())[-1],
+                split.names[index],
+            )
+            for pixels, index in zip(self.pixels, chosen, strict=True)
+        ]
         self.images = model.standardise(self.pixels.to(model.level_weights.device))
         self.capsules = model(self.images).capsules
         # A model with capsules on only some levels has them on the finest.
@@ -67,27 +54,26 @@ class CapsuleViews:
         ]
 
     @torch.no_grad()
-    def reconstructions(self) -> list[Reconstruction]:
-        """Empty unless the model has a decoder that draws better than the mean image does."""
-        drawn = self.model.reconstruct(self.capsules, self.masks)
-        if drawn is None:
+    def reconstructions(self) -> list[list[Tile]]:
+        """Each image beside its reconstruction; empty unless a decoder draws better than the mean image."""
+        if (drawn := self.model.reconstruct(self.capsules, self.masks)) is None:
             return []
         images = self.pixels.to(drawn) / 255
-        if (drawn - images).square().mean() > (1 - _LEAST_VARIANCE_EXPLAINED) * images.var(
-            dim=0, correction=0
-        ).mean():
+        variance = images.var(dim=0, correction=0).mean()
+        if (drawn - images).square().mean() > (1 - _LEAST_VARIANCE_EXPLAINED) * variance:
             return []
-        return list(
-            map(Reconstruction, self.files, self.labels, map(picture, self.pixels), map(picture, drawn))
-        )
+        return [
+            [tile, Tile(picture(image), "reconstructed")]
+            for tile, image in zip(self.originals, drawn, strict=True)
+        ]
 
     @torch.no_grad()
-    def sweeps(self) -> list[Sweep]:
-        """For each level, one image's reconstruction as each dimension of its class capsule moves."""
+    def sweeps(self) -> dict[tuple[str, str], list[str]]:
+        """By level and class, a strip of one image's reconstructions for each dimension of its capsule."""
         example = int((self.predicted != MISSING).sum(dim=1).argmax())
         capsules = [level[[example] * len(SWEEP_OFFSETS)] for level in self.capsules]
         masks = [mask[[example] * len(SWEEP_OFFSETS)] for mask in self.masks]
-        sweeps = []
+        sweeps = {}
         for position, index in enumerate(self.predicted[example].tolist()):
             if index == MISSING:
                 break
@@ -96,41 +82,24 @@ class CapsuleViews:
                 moved = [level.clone() for level in capsules]
                 moved[position][:, index, dimension] += moved[position].new_tensor(SWEEP_OFFSETS)
                 if (drawn := self.model.reconstruct(moved, masks)) is None:
-                    return []
+                    return {}
                 strips.append(strip(drawn, _SWEEP_SIDE))
                 change = max(change, float((drawn[-1] - drawn[0]).abs().max()))
             if change >= _LEAST_SWEEP_CHANGE:
-                sweeps.append(Sweep(*self._names(self.levels[position], index), strips))
+                sweeps[self._names(self.levels[position], index)] = strips
         return sweeps
 
     @torch.no_grad()
-    def couplings(self) -> list[CouplingRow]:
-        """Empty if the model's capsules do not belong to places in the image, or all places couple alike."""
-        maps = self.model.coupling_maps(self.images)
-        if not maps:
-            return []
-        rows = []
-        for example, (file, pixels) in enumerate(zip(self.files, self.pixels, strict=True)):
-            row = []
-            for level, index, by_class in zip(
-                self.levels, self.predicted[example].tolist(), maps, strict=True
-            ):
-                if index == MISSING:
-                    break
-                heat = by_class[example, index].float()
-                if heat.min() >= (1 - _LEAST_COUPLING_RANGE) * heat.max():
-                    continue
-                row.append(
-                    Coupling(
-                        *self._names(level, index),
-                        heat_over(pixels, heat),
-                        float(heat.min()),
-                        float(heat.max()),
-                    )
-                )
-            if row:
-                rows.append(CouplingRow(file, picture(pixels), row))
-        return rows
+    def couplings(self) -> list[list[Tile]]:
+        """Each image beside its maps; empty if the capsules have no places, or all places couple alike."""
+        maps, rows = self.model.coupling_maps(self.images), [[tile] for tile in self.originals]
+        for level, classes, by_class in zip(self.levels, self.predicted.T.tolist(), maps, strict=False):
+            for row, pixels, index, heats in zip(rows, self.pixels, classes, by_class.float(), strict=True):
+                heat = heats[index]
+                if index != MISSING and heat.min() < (1 - _LEAST_COUPLING_RANGE) * heat.max():
+                    extremes = f"{heat.min():.3g} to {heat.max():.3g}"
+                    row.append(Tile(heat_over(pixels, heat), self._names(level, index)[1], extremes))
+        return [row for row in rows if len(row) > 1]
 
     def _names(self, level: int, index: int) -> tuple[str, str]:
         return self.model.hierarchy.level_names[level], self.model.hierarchy.classes[level][index]

@@ -35,7 +35,18 @@ def plot_by_epoch(
 ) -> Figure:
     """A panel for each run with a line for each level, or a panel for each level with a line for each run.
 
-    `histories` maps a label to a run's epoch records; at least one must have an epoch.
+    Args:
+        histories: by label, the lines of a run's history.jsonl. At least one run must have an epoch.
+        quantity: "accuracy" or "level_weights".
+        panels: whether a panel shows a "run" or a "level".
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> history = [{"epoch": 1, "train_accuracy": {"kind": 0.5}}]
+        >>> plot_by_epoch({"photos": history}, "accuracy").axes[0].get_title()
+        'photos'
     """
     axis_label, factor, fields = _QUANTITIES[quantity]
     curves: dict[tuple[str, str, str], dict[int, float]] = {}

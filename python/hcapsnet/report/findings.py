@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 
-from hcapsnet.data import Split
 from hcapsnet.decoding import decode_path
 from hcapsnet.errors import UsageError
-from hcapsnet.formatting import some_of
-from hcapsnet.report.capsules import CapsuleViews, CouplingRow, Reconstruction, Sweep
+from hcapsnet.report.capsules import CapsuleViews, Tile
 from hcapsnet.report.curves import History
 from hcapsnet.report.mistakes import Confusion, Mistake, confident_mistakes, confusions
-from hcapsnet.runs.classifier import Classifier, load
+from hcapsnet.runs.classifier import load
 from hcapsnet.runs.config import RunConfig
 from hcapsnet.runs.evaluation import score_split, summarise
 from hcapsnet.runs.folder import METRICS, RunFolder
@@ -20,6 +18,8 @@ from hcapsnet.runs.folder import METRICS, RunFolder
 
 @dataclass
 class Findings:
+    """What is left at its default could not be found out."""
+
     label: str
     config: RunConfig
     parameters: int
@@ -28,15 +28,15 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     confusions: list[Confusion] = field(default_factory=list)
     mistakes: list[Mistake] = field(default_factory=list)
-    reconstructions: list[Reconstruction] = field(default_factory=list)
-    sweeps: list[Sweep] = field(default_factory=list)
-    couplings: list[CouplingRow] = field(default_factory=list)
+    reconstructions: list[list[Tile]] = field(default_factory=list)
+    sweeps: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    couplings: list[list[Tile]] = field(default_factory=list)
     has_images: bool = False
     has_capsules: bool = False
 
 
 def examine(label: str, folder: RunFolder, device: torch.device | None = None) -> Findings:
-    """Run the last checkpoint on the run's test images, if they can still be read."""
+    """Run the model on the run's test images, if they can still be read."""
     classifier = load(folder.path, device)
     findings = Findings(
         label,
@@ -46,22 +46,20 @@ def examine(label: str, folder: RunFolder, device: torch.device | None = None) -
         folder.read_metrics() if folder.has(METRICS) else None,
     )
     if findings.metrics is None:
-        findings.warnings.append("This run has not finished. Its figures are those of the last checkpoint.")
+        findings.warnings.append("This run has not finished. Its figures are those of its last checkpoint.")
     try:
-        split, skipped = _test_images(classifier)
+        if (data := classifier.config.data).is_gone():
+            raise UsageError(f"they are no longer at {data.source}")
+        split, skipped = classifier.test_split(skip_bad=True)
     except UsageError as error:
         findings.warnings.append(f"The test images cannot be read: {error}")
         return findings
 
-    if skipped:
-        findings.warnings.append(f"Left out of the test images: {some_of(skipped, '; ', width=300)}.")
     hierarchy = classifier.hierarchy
     scores = score_split(classifier.model, split)
-    found = summarise(hierarchy, scores, split.labels, classifier.temperature)
-    if findings.metrics is None:
-        findings.metrics = found
-    elif findings.metrics["images"] == len(split):
-        findings.metrics = findings.metrics | found
+    found = summarise(hierarchy, scores, split.labels, classifier.temperature) | {"skipped": skipped}
+    if findings.metrics is None or findings.metrics["images"] == len(split):
+        findings.metrics = (findings.metrics or {}) | found
     else:
         findings.warnings.append(
             f"The data has changed. The metrics are of the {findings.metrics['images']:,} test images that "
@@ -76,12 +74,6 @@ def examine(label: str, folder: RunFolder, device: torch.device | None = None) -
     if views.capsules:
         findings.has_capsules = True
         findings.reconstructions = views.reconstructions()
-        findings.sweeps = views.sweeps() if findings.reconstructions else []
+        findings.sweeps = views.sweeps() if findings.reconstructions else {}
         findings.couplings = views.couplings()
     return findings
-
-
-def _test_images(classifier: Classifier) -> tuple[Split, tuple[str, ...]]:
-    if (data := classifier.config.data).is_gone():
-        raise UsageError(f"they are no longer at {data.source}")
-    return classifier.test_split(skip_bad=True)

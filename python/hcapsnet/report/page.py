@@ -1,9 +1,8 @@
 """Put the findings about the runs into the page's template, and write it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -17,13 +16,6 @@ from hcapsnet.runs.devices import choose_device
 from hcapsnet.runs.folder import RunFolder
 from hcapsnet.runs.outputs import REPORT, write_atomically
 
-_DECODINGS = ("argmax", "path")
-
-
-class MetricRow(NamedTuple):
-    name: str
-    values: list[list[str]]  # for each run, for each decoding
-
 
 def write_report(
     runs: Sequence[str | os.PathLike[str]],
@@ -31,15 +23,24 @@ def write_report(
     *,
     device: str | None = None,
 ) -> Path:
-    """Write the page and return its path: by default RUN/report.html, or ./report.html for several runs."""
+    """Write one self-contained HTML page about a run, or about several side by side.
+
+    Args:
+        runs: run folders, as in `write_report(["runs/photos"])`.
+        out: the page, or its folder. By default RUN/report.html, or ./report.html for several runs.
+            An existing file is replaced only if it is such a report.
+        device: where the models score their test images; by default a GPU, if there is one.
+
+    Returns:
+        The page's path.
+    """
     folders = list({os.path.realpath(folder.path): folder for folder in map(RunFolder, runs)}.values())
     if not folders:
         raise UsageError("name at least one run folder")
     for folder in folders:
         folder.read_checkpoint(verify=False)  # Refuse a wrong folder before the slow work on the others.
     chosen = choose_device(device)
-    beside = folders[0].path if len(folders) == 1 else Path()
-    path = REPORT.place(out or beside)
+    path = REPORT.place(out or (folders[0].path if len(folders) == 1 else Path()))
     findings = [
         examine(label, folder, chosen) for label, folder in zip(_labels(folders), folders, strict=True)
     ]
@@ -73,28 +74,9 @@ def _render(runs: Sequence[Findings]) -> str:
         if any(r["level_weights"] != h[0]["level_weights"] for h in histories.values() for r in h):
             plots["Loss weights"] = svg(plot_by_epoch(histories, "level_weights"))
     return environment.get_template("page.html").render(
-        runs=runs, metrics=_metric_groups(runs), plots=plots, sweep_offsets=SWEEP_OFFSETS
+        runs=runs,
+        plots=plots,
+        sweep_offsets=SWEEP_OFFSETS,
+        hierarchical_metrics=HIERARCHICAL_METRICS,
+        level_metrics=LEVEL_METRICS,
     )
-
-
-def _metric_groups(runs: Sequence[Findings]) -> list[tuple[str, list[MetricRow]]]:
-    def row(name: str, show: Callable[[Any], str], *keys: str) -> MetricRow:
-        found = ([_look_up(run.metrics, "decodings", d, *keys) for d in _DECODINGS] for run in runs)
-        return MetricRow(name, [["-" if value is None else show(value) for value in pair] for pair in found])
-
-    groups = [
-        (
-            "hierarchical",
-            [row(name, percent, "hierarchical", key) for key, name in HIERARCHICAL_METRICS.items()],
-        )
-    ]
-    for level in dict.fromkeys(level for run in runs for level in run.config.hierarchy.level_names):
-        rows = [row(name, percent, "levels", level, key) for key, name in LEVEL_METRICS.items()]
-        groups.append((level, [*rows, row("images", "{:,}".format, "levels", level, "images")]))
-    return groups
-
-
-def _look_up(tree: Any, *keys: str) -> Any:
-    for key in keys:
-        tree = (tree or {}).get(key)
-    return tree

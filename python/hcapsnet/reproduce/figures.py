@@ -43,13 +43,9 @@ def mean_and_deviation(values: Sequence[float]) -> str:
     return f"{statistics.fmean(values):.2f}{spread}"
 
 
-def published(dataset: str, row: str) -> Figures:
-    return _published().get((dataset, row), {})
-
-
 @cache
-def _published() -> dict[tuple[str, str], Figures]:
-    """From Noor and Robles-Kelly's tables, and from those of Xi, Bing and Jin."""
+def published() -> dict[tuple[str, str], Figures]:
+    """By dataset and row, from Noor and Robles-Kelly's tables and from those of Xi, Bing and Jin."""
     figures = {}
     with Path(__file__).with_name("published.csv").open(encoding="utf-8", newline="") as file:
         for line in csv.DictReader(file):

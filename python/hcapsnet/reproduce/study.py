@@ -1,7 +1,6 @@
 """Plan the runs of some tables, and train those that have not finished."""
 
 import hashlib
-import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -67,11 +66,9 @@ class Study:
 
     def finished(self, dataset: str, row: str) -> dict[int, RunFolder]:
         """By seed, whichever command trained them."""
-        found = self._row_folder(dataset, row).glob(f"seed-*/{METRICS}")
-        seeds = [path.parent.name.removeprefix("seed-") for path in found]
-        return {
-            s: self.folder(Trial(dataset, row, s)) for s in sorted(map(int, filter(str.isdecimal, seeds)))
-        }
+        runs = [path.parent for path in self._row_folder(dataset, row).glob(f"seed-*/{METRICS}")]
+        seeds = filter(str.isdecimal, (run.name.removeprefix("seed-") for run in runs))
+        return {seed: self.folder(Trial(dataset, row, seed)) for seed in sorted(map(int, seeds))}
 
     def data_options(self, dataset: str) -> DataOptions:
         # The DAG is another hierarchy over the same files.
@@ -113,7 +110,7 @@ class Study:
         unbroken, started = not folder.holds_a_run(), time.monotonic()
         train(self.request(trial))
         if unbroken:
-            write_atomically(folder.path / TOTAL_SECONDS, json.dumps(time.monotonic() - started).encode())
+            write_atomically(folder.path / TOTAL_SECONDS, str(time.monotonic() - started).encode())
 
     def _row_folder(self, dataset: str, row: str) -> Path:
         return self.out / "runs" / self.budget.folder_name() / dataset / row

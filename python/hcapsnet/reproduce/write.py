@@ -3,8 +3,7 @@
 import io
 import re
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -27,109 +26,77 @@ _LEGEND = (
 )
 
 
-@dataclass(frozen=True)
-class Line:
-    """All finished runs of one row on one dataset."""
-
-    row: str
-    seeds: list[int]
-    runs: list[figures.Figures]
-    published: figures.Figures
-    steps: list[str]
-    conditions: list[str]
-
-    def values(self, column: str) -> list[float]:
-        return [run[column] for run in self.runs if column in run]
-
-    def summary(self, column: str) -> tuple[float | None, float | None, float | None]:
-        """Our mean, our deviation and the published figure, where they exist."""
-        values = self.values(column)
-        mean = statistics.fmean(values) if values else None
-        return mean, statistics.stdev(values) if len(values) > 1 else None, self.published.get(column)
-
-    def cell(self, column: str) -> str:
-        values, published = self.values(column), self.published.get(column)
-        text = figures.mean_and_deviation(values) if values else "-" if self.runs else "not run"
-        return text + ("" if published is None else f" ({published:.2f})")
-
-
-def _datasets(study: Study, name: str) -> list[str]:
-    table = TABLES[name]
-    extra = [other for other in table.other_datasets if any(study.finished(other, row) for row in table.rows)]
-    return [*table.datasets, *extra]
-
-
 def write_table(study: Study, name: str, illustrated: bool = False) -> Path:
     """Write NAME.md and NAME.csv from every finished run. Pictures take longer, and may read the data."""
     table, flags = TABLES[name], study.budget.describe()
-    budget = f"**Reduced or changed budget:** `{flags}`" if flags else "**Full budget.**"
-    paragraphs = [f"# {table.title}", budget, f"{_LEGEND} {table.remark}".strip()]
     page, sheet = _PAGE.place(study.out / f"{name}.md"), _SHEET.place(study.out / f"{name}.csv")
+    budget = f"**Reduced or changed budget:** `{flags}`" if flags else "**Full budget.**"
+    paragraphs, records = [f"# {table.title}", budget, f"{_LEGEND} {table.remark}".strip()], []
     with FileLock(study.out / ".tables.lock"):  # commands on several GPUs may share the folder
-        lines = {d: [_line(study, d, row) for row in table.rows] for d in _datasets(study, name)}
-        for dataset, found in lines.items():
-            paragraphs += [f"## {dataset}", _as_markdown(found, table.columns)]
-            paragraphs += map(_as_text, dict.fromkeys(text for line in found for text in line.conditions))
+        extra = [d for d in table.other_datasets if any(study.finished(d, row) for row in table.rows)]
+        for dataset in (*table.datasets, *extra):
+            lines = [Line(study, dataset, row) for row in table.rows]
+            header = ["Row", "Model", "Seeds", "Steps × batch", *table.columns]
+            cells = [line.cells(table.columns) for line in lines]
+            paragraphs += [f"## {dataset}", formatting.table(header, cells, text_columns=4)]
+            paragraphs += map(_as_text, dict.fromkeys(text for line in lines for text in line.conditions))
             paragraphs += illustrate(study, name, dataset) if illustrated else []
-        write_atomically(sheet, _as_csv(lines, table.columns, flags).encode())
+            records += [line.record(column, flags) for line in lines for column in table.columns]
+        write_csv(content := io.StringIO(), _CSV_HEADER, records)
+        write_atomically(sheet, content.getvalue().encode())
         write_atomically(page, ("\n\n".join(paragraphs) + "\n").encode())
     return page
 
 
-def _as_csv(lines: Mapping[str, Sequence[Line]], columns: Sequence[str], flags: str) -> str:
-    # Without the dashes, which a spreadsheet would take for a formula.
-    budget = flags.replace("--set ", "").replace("--", "") or "full"
-    records = [
-        (
-            dataset,
-            line.row,
+class Line:
+    """All finished runs of one row on one dataset."""
+
+    def __init__(self, study: Study, dataset: str, row: str) -> None:
+        folders = study.finished(dataset, row)
+        self.dataset, self.row, self.seeds = dataset, row, ", ".join(map(str, folders))
+        self.runs = [figures.of_run(folder) for folder in folders.values()]
+        self.published = figures.published().get((dataset, row), {})
+        self.steps, self.conditions = {}, {}  # as ordered sets
+        for folder in folders.values():
+            metrics, config = folder.read_metrics(), folder.read_config()
+            self.steps[f"{metrics['steps']:,} × {config.recipe.batch_size}"] = True
+            routing = f", {metrics['backend']} routing" if metrics["backend"] else ""
+            self.conditions[f"{config.data.note} Tested on {metrics['images']:,} images."] = True
+            self.conditions[f"Trained on {metrics['device']} in {metrics['precision']}{routing}."] = True
+
+    def cells(self, columns: Sequence[str]) -> list[str]:
+        """The row of the Markdown table."""
+        cells = [f"`{self.row}`", ROWS[self.row].description, self.seeds, ", ".join(self.steps)]
+        for column in columns:
+            values, published = self._values(column), self.published.get(column)
+            ours = figures.mean_and_deviation(values) if values else "-" if self.runs else "not run"
+            cells.append(ours if published is None else f"{ours} ({published:.2f})")
+        return cells
+
+    def record(self, column: str, flags: str) -> list[object]:
+        """The row of the CSV file for one figure."""
+        values = self._values(column)
+        mean = round(statistics.fmean(values), 4) if values else None
+        deviation = round(statistics.stdev(values), 4) if len(values) > 1 else None
+        # Without the dashes, which a spreadsheet would take for a formula.
+        budget = flags.replace("--set ", "").replace("--", "") or "full"
+        conditions = " ".join([f"Seeds {self.seeds}.", *self.conditions]) if self.runs else "not run"
+        return [
+            self.dataset,
+            self.row,
             column,
-            *(None if value is None else round(value, 4) for value in line.summary(column)),
-            len(line.values(column)),
+            mean,
+            deviation,
+            self.published.get(column),
+            len(values),
             budget,
-            " ".join([f"Seeds {_listed(line.seeds)}.", *line.conditions]) if line.runs else "not run",
-        )
-        for dataset, found in lines.items()
-        for line in found
-        for column in columns
-    ]
-    content = io.StringIO()
-    write_csv(content, _CSV_HEADER, records)
-    return content.getvalue()
-
-
-def _line(study: Study, dataset: str, row: str) -> Line:
-    folders = study.finished(dataset, row)
-    steps, conditions = {}, {}
-    for folder in folders.values():
-        metrics, config = folder.read_metrics(), folder.read_config()
-        steps[f"{metrics['steps']:,} × {config.recipe.batch_size}"] = True
-        routing = f", {metrics['backend']} routing" if metrics["backend"] else ""
-        conditions[f"{config.data.note} Tested on {metrics['images']:,} images."] = True
-        conditions[f"Trained on {metrics['device']} in {metrics['precision']}{routing}."] = True
-    runs = [figures.of_run(folder) for folder in folders.values()]
-    return Line(row, list(folders), runs, figures.published(dataset, row), list(steps), list(conditions))
-
-
-def _as_markdown(lines: Sequence[Line], columns: Sequence[str]) -> str:
-    header = ["Row", "Model", "Seeds", "Steps × batch", *columns]
-    rows = [
-        [
-            f"`{line.row}`",
-            ROWS[line.row].description,
-            _listed(line.seeds),
-            _listed(line.steps),
-            *map(line.cell, columns),
+            conditions,
         ]
-        for line in lines
-    ]
-    return formatting.table(header, rows, text_columns=4)
+
+    def _values(self, column: str) -> list[float]:
+        return [run[column] for run in self.runs if column in run]
 
 
 def _as_text(text: str) -> str:
     """A note on the data names the user's folders, which must not become markup."""
     return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
-
-
-def _listed(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items))

@@ -106,6 +106,7 @@ def test_a_decoder_that_has_not_learnt_is_left_out(run, tmp_path):
 def test_the_metrics_are_the_runs_own(run, page):
     leaves = RunFolder(run).read_metrics()["leaves"]
     assert page.texts["runs"][1:3] == ["Leaf accuracy", f"{100 * leaves['accuracy']:.2f}%"]
+    assert page.texts["runs"][page.texts["runs"].index("Severity") + 1] == f"{leaves['severity']:.2f}"
     names = [leaf["name"] for leaf in leaves["classes"]]
     assert [text for text in page.texts["recalls"] if text in names] == names
     decodings = RunFolder(run).read_metrics()["decodings"]

@@ -84,18 +84,18 @@ class FineCapsules(Model):
 def test_capsule_views_follow_the_predicted_class():
     model = FineCapsules(HIERARCHY, (1, 4, 4), None, "auto")
     views = CapsuleViews(model, split_of(CAT, DOG, greys=[120, 200]), torch.tensor([OAK, DOG]))
-    assert [(r.label, pixels_of(r.drawn).max()) for r in views.reconstructions()] == [
+    assert [(given.caption, pixels_of(drawn.picture).max()) for given, drawn in views.reconstructions()] == [
         ("cat", 128),
         ("dog", 191),
     ]
 
-    (sweep,) = views.sweeps()
-    assert (sweep.level, sweep.name) == ("fine", "oak")
-    drawn, ignored = (pixels_of(strip)[0, ::5] / 255 for strip in sweep.strips)
+    ((names, strips),) = views.sweeps().items()
+    assert names == ("fine", "oak")
+    drawn, ignored = (pixels_of(strip)[0, ::5] / 255 for strip in strips)
     assert drawn == pytest.approx(0.5 + np.array(SWEEP_OFFSETS), abs=1 / 255)
     assert ignored == pytest.approx(0.5, abs=1 / 255)
 
-    brightest = [pixels_of(row.levels[0].picture).sum(axis=2)[::2, ::2].argmax() for row in views.couplings()]
+    brightest = [pixels_of(row[1].picture).sum(axis=2)[::2, ::2].argmax() for row in views.couplings()]
     assert brightest == [1, 2]
 
 
@@ -106,7 +106,7 @@ def test_views_that_show_nothing_are_left_out():
     views = CapsuleViews(
         model, split_of(CAT, DOG, *[OAK] * 8, greys=[120] * 5 + [200] * 5), torch.tensor([OAK] * 10)
     )
-    assert views.reconstructions() == views.sweeps() == views.couplings() == []
+    assert (views.reconstructions(), views.sweeps(), views.couplings()) == ([], {}, [])
 
 
 def test_plots_by_run_and_by_level():
