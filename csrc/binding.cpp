@@ -1,6 +1,7 @@
 // The Python module: each family's kernel, and what describes the build.
 #include "dynamic/bind.h"
 #include "em/bind.h"
+#include "platform/cpu/peak.h"
 #include "softmax/bind.h"
 #include "squash/bind.h"
 #include "votes/bind.h"
@@ -42,6 +43,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("use_instruction_set", &cpu::use_instruction_set);
   module.def("is_threaded", &cpu::is_threaded);
   module.def("profile_cpu", &cpu::profile);
+  module.def("run_multiply_adds", &cpu::run_multiply_adds);
 #ifdef HCAPS_CUDA_KERNELS
   module.def("cuda_obstacle", &cuda::obstacle);
 #else
