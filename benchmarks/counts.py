@@ -7,7 +7,8 @@ from em_benchmark.shapes import SHAPES as EM_SHAPES
 from kernel_counts import sass
 from kernel_counts.launches import GPUS, PRECISIONS, Launch, record
 from routing_benchmark.shapes import select_shapes
-from routing_benchmark.tables import table
+
+from hcapsnet.formatting import table
 
 SHAPES = ["fmnist-fine", "cifar100-fine", "sabour", "wide", "convolutional", "recommender", *EM_SHAPES]
 HEAVY = 0.05  # a kernel's share of the loops' instructions

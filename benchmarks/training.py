@@ -137,7 +137,8 @@ def time_steps(contender: Contender, arguments: argparse.Namespace) -> dict[str,
     return {
         "routing": session.trainer.model.routing_path(),
         "step_ms": 1000 * statistics.median(seconds),
-        "step_ms_range": [1000 * min(seconds), 1000 * max(seconds)],
+        "least_ms": 1000 * min(seconds),
+        "most_ms": 1000 * max(seconds),
         "images_per_second": session.trainer.recipe.batch_size / statistics.median(seconds),
         "peak_memory_mb": (torch.cuda.max_memory_allocated() if on_gpu else resident) / 1e6,
         "start_up_seconds": session.start_up_seconds,
@@ -164,29 +165,16 @@ def time_to_accuracy(contender: Contender, arguments: argparse.Namespace) -> dic
     }
 
 
-def describe_step(row: dict[str, Any], baseline: dict[str, Any]) -> dict[str, str]:
-    low, high = row["step_ms_range"]
-    return {
-        "Step, ms": f"{row['step_ms']:.2f} ({low:.2f} to {high:.2f})",
-        "Images/s": f"{row['images_per_second']:,.1f}",
-        "Speed-up": f"{baseline['step_ms'] / row['step_ms']:.2f}",
-        "Peak memory, MB": f"{row['peak_memory_mb']:,.0f}",
-        "Start-up, s": f"{row['start_up_seconds']:.1f}",
-    }
+def as_table(rows: dict[str, dict[str, Any]]) -> str:
+    """A line for each loop, with the JSON's keys as headings."""
+    lines = [
+        [name, *(f"{value:,.2f}" if isinstance(value, float) else str(value) for value in row.values())]
+        for name, row in rows.items()
+    ]
+    return table(["loop", *next(iter(rows.values()), {})], lines)
 
 
-def describe_accuracy(row: dict[str, Any], baseline: dict[str, Any]) -> dict[str, str]:
-    return {
-        "Recipe": row["recipe"],
-        "Target, %": f"{row['target']:.2f}",
-        "Seconds": f"{'' if row['reached'] else 'not reached in '}{row['seconds']:.1f}",
-        "Epochs": str(row["epochs"]),
-        "Fine, %": f"{row['accuracy']:.2f}",
-        "Start-up, s": f"{row['start_up_seconds']:.1f}",
-    }
-
-
-PARTS = {"step": (time_steps, describe_step), "accuracy": (time_to_accuracy, describe_accuracy)}
+PARTS = {"step": time_steps, "accuracy": time_to_accuracy}
 
 
 def main() -> None:
@@ -222,21 +210,19 @@ def main() -> None:
     }
     print(", ".join(f"{key}: {value}" for key, value in results.items()))
     for part in [arguments.only] if arguments.only else PARTS:
-        measure, describe = PARTS[part]
         rows = results[part] = {}
         for contender in (loops[number] for number in arguments.rows or loops):
             print(f"Measuring {part}: {contender.name}", file=sys.stderr)
             try:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    rows[contender.name] = process.submit(measure, contender, arguments).result()
+                    rows[contender.name] = process.submit(PARTS[part], contender, arguments).result()
             except Unavailable:
                 print(f"Left out, as it cannot run here: {contender.name}")
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-        if lines := [
-            {"Loop": name, **describe(row, next(iter(rows.values())))} for name, row in rows.items()
-        ]:
-            print(f"\n{table(list(lines[0]), (list(line.values()) for line in lines))}", flush=True)
+        for row in rows.values() if part == "step" else ():
+            row["speed_up"] = next(iter(rows.values()))["step_ms"] / row["step_ms"]
+        print(f"\n{as_table(rows)}", flush=True)
 
 
 if __name__ == "__main__":

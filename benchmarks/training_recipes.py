@@ -5,7 +5,6 @@ for choosing settings. `hcapsnet reproduce recipes` runs the recipes in full, on
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -69,7 +68,7 @@ def main() -> None:
             f"{describe_device(device)}, torch {torch.__version__}, {arguments.seeds} seeds. {dataset.note}"
         )
         for name, row in rows.items():
-            print(f"Training {row.description}", file=sys.stderr)
+            print(f"Training {row.description}", flush=True)
             runs = []
             for trial in (Trial(DATASET, name, seed) for seed in range(arguments.seeds)):
                 study.run(trial)

@@ -1,14 +1,12 @@
 """Hahn's variant of EM routing in plain PyTorch. Each form takes windows: u [N, I, P, P] and a [N, I]."""
 
-from collections.abc import Callable
-
 import torch
+from harness.case import Form
 from torch import Tensor
 from torch.nn import functional as F
 
 from em_benchmark.shapes import KERNEL, SIDE
 
-Form = Callable[..., tuple[Tensor, Tensor]]
 EPSILON, INVERSE_TEMPERATURE = 1e-12, 0.01
 
 

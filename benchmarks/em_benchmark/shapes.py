@@ -1,10 +1,9 @@
 """Convolutional layers of 4×4 poses with 3×3 windows, and their inputs."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from harness.case import Inputs
 
 KERNEL, SIDE = 3, 4
 
@@ -23,13 +22,9 @@ class Shape(NamedTuple):
         return self.batch, windows, windows, self.outputs
 
     @property
-    def window_inputs(self) -> int:
-        return KERNEL * KERNEL * self.types
-
-    @property
     def votes(self) -> int:
         """The numbers in a votes tensor."""
-        return torch.Size(self.output_shape).numel() * self.window_inputs * SIDE * SIDE
+        return torch.Size(self.output_shape).numel() * KERNEL**2 * self.types * SIDE * SIDE
 
     def describe(self) -> str:
         return "B={} H=W={} T={} stride={} J={} R={}".format(*self)
@@ -53,26 +48,16 @@ def parse_shape(text: str) -> Shape:
     return Shape(*sizes)
 
 
-class Inputs(NamedTuple):
-    u: Tensor
-    a: Tensor
-    weight: Tensor
-    beta_u: Tensor
-    beta_a: Tensor
-    grad_v: Tensor
-    grad_act: Tensor
-
-
 def make_inputs(shape: Shape, device: torch.device) -> Inputs:
-    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    """u and a, the weight and the betas, and the gradients of v and the activations."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*size: int) -> torch.Tensor:
+        return torch.randn(size, generator=generator).to(device)
+
     capsules = (shape.batch, shape.size, shape.size, shape.types)
-    tensors = (
-        normal(*capsules, SIDE * SIDE),
-        normal(capsules).sigmoid(),
-        normal(shape.window_inputs, shape.outputs, SIDE, SIDE) / SIDE**0.5,
-        normal(shape.outputs) / 4,
-        normal(shape.outputs),
-        normal(*shape.output_shape, SIDE * SIDE),
-        normal(shape.output_shape),
-    )
-    return Inputs(*(tensor.to(device) for tensor in tensors))
+    samples = normal(*capsules, SIDE * SIDE), normal(*capsules).sigmoid()
+    weight = normal(KERNEL**2 * shape.types, shape.outputs, SIDE, SIDE) / SIDE**0.5
+    parameters = weight, normal(shape.outputs) / 4, normal(shape.outputs)
+    upstream = normal(*shape.output_shape, SIDE * SIDE), normal(*shape.output_shape)
+    return Inputs(samples, parameters, {}, upstream)

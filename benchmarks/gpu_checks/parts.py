@@ -1,60 +1,30 @@
 """One part of the check, and running it within a time limit."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
 
-Status = Literal["passed", "failed", "skipped", "out of time", "unfinished"]
 _SECONDS_TO_WIND_UP = 10
-_LOG_HEAD, _LOG_TAIL = 5_000, 25_000  # characters
-
-
-class Finding(NamedTuple):
-    summary: str  # for the closing table
-    details: str = ""  # Markdown, for the report
-    status: Status = "passed"
+_LOG_TAIL = 25_000  # characters
+# Faults that no exit status shows: a wrong result in a benchmark that was then stopped, and a training step
+# that could not be compiled or captured.
+_FAULT = r"^.*(?:differs from float64|Left out, as it cannot run here).*"
 
 
 @dataclass(frozen=True)
 class Part:
     name: str
     arguments: list[str]  # of Python, which is started in an empty folder
-    read: Callable[[Path], Finding]  # that folder, also after a failure or a stop. "log" has the output.
     share: float = 1  # the most that it may take of the stage's time, so that a hang leaves some for the rest
     optional: bool = False  # running out of time is then no fault
-
-
-@dataclass(frozen=True)
-class Result:
-    part: str
-    optional: bool
-    status: Status
-    summary: str = ""
-    seconds: float = 0
-    details: str = ""
-
-    @property
-    def is_fault(self) -> bool:
-        return self.status in ("failed", "unfinished") or (self.status == "out of time" and not self.optional)
-
-
-def indented(text: str) -> str:
-    return "\n".join(f"    {line}" for line in text.splitlines())
-
-
-def read_log(folder: Path) -> str:
-    lines = (folder / "log").read_bytes().decode(errors="replace").split("\n")
-    text = "\n".join(line.rpartition("\r")[2] for line in lines).strip()  # less the progress bars
-    return text if len(text) <= _LOG_HEAD + _LOG_TAIL else f"{text[:_LOG_HEAD]}\n[...]\n{text[-_LOG_TAIL:]}"
+    least_accuracy: float | None = None  # of the training run that it leaves in "run"
 
 
 def run_python(arguments: list[str], folder: Path, seconds: float) -> int | None:
@@ -81,41 +51,35 @@ def run_python(arguments: list[str], folder: Path, seconds: float) -> int | None
             process.wait(_SECONDS_TO_WIND_UP)
         return None
     finally:
-        with contextlib.suppress(ProcessLookupError):
+        # A process that is stuck in the driver may never end.
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # one stuck in the driver may never end
             process.wait(_SECONDS_TO_WIND_UP)
 
 
-def _cause(exit_status: int, log: str) -> str:
-    if exit_status < 0:
-        return f"ended by signal {-exit_status}"
-    # Not simply the last line, since torch follows a CUDA error with general advice.
-    lines = re.findall(r"^[\w.]+Error: .*", log, re.MULTILINE) or log.splitlines()
-    return lines[-1] if lines else f"exit status {exit_status}"
-
-
-def run_part(part: Part, folder: Path, seconds: float) -> Result:
-    started = time.monotonic()
+def run_part(part: Part, folder: Path, seconds: float) -> tuple[str, str, str]:
+    """Run a part in a new folder. Returns its status, a line about it, and Markdown for the report."""
     folder.mkdir(parents=True)
     exit_status = run_python(part.arguments, folder, seconds)
-    try:
-        summary, details, status = part.read(folder)
-    except Exception as error:  # whatever a broken part left behind, the others must still run
-        reason = f"its results cannot be read ({type(error).__name__}: {error})"
-        summary, details, status = Finding(reason, status="failed")
-        if exit_status is None:
-            summary, status = "stopped before its first result", "out of time"
-        elif exit_status:
-            summary = ""
-
-    log = read_log(folder)
+    log = re.sub(
+        r"(?m)^.*\r", "", (folder / "log").read_bytes().decode(errors="replace")
+    )  # less progress bars
+    # A benchmark prints its tables at the end, but saves them as it goes.
+    saved = "".join(file.read_text("utf-8") for file in folder.glob("*.md") if exit_status != 0)
+    command = shlex.join(["python", *part.arguments])
+    details = f"````\n$ {command}\n{log[-_LOG_TAIL:] if exit_status else log}{saved}\n````"
+    last_line = log.strip().rpartition("\n")[2]
+    if fault := re.search(_FAULT, log + saved, re.MULTILINE):
+        return "failed", fault[0], details
     if exit_status is None:
-        status = "failed" if status == "failed" else "out of time"
-    elif exit_status and (status != "failed" or not summary):
-        summary, status = _cause(exit_status, log), "failed"
-    sections = [indented(shlex.join(["python", *part.arguments])), details]
-    if status in ("failed", "out of time") and indented(log) not in details:
-        sections += ["Its output:", indented(log)]
-    details = "\n\n".join(filter(None, sections))
-    return Result(part.name, part.optional, status, summary, time.monotonic() - started, details)
+        return "out of time", last_line, details
+    if exit_status:
+        # Not simply the last line, since torch follows a CUDA error with general advice.
+        causes = [last_line, *re.findall(r"^[\w.]+Error: .*|^.*PROBLEM.*", log, re.MULTILINE)]
+        return "failed", f"exit status {exit_status}: {causes[-1]}", details
+    if part.least_accuracy is not None:
+        metrics = json.loads((folder / "run/metrics.json").read_text("utf-8"))
+        *_, accuracy = metrics["accuracy"].values()
+        note = f"{accuracy:.2%} fine in {metrics['train_seconds']:.1f} s, backend: {metrics['backend']}"
+        return "passed" if accuracy >= part.least_accuracy else "failed", note, details
+    return "skipped" if re.match(r"\d+ skipped", last_line) else "passed", last_line, details

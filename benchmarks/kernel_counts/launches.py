@@ -10,9 +10,10 @@ import em
 import pytest
 import torch
 from em_benchmark import shapes as em_shapes
-from routing_benchmark.shapes import Shape, make_inputs
+from harness.case import OURS, TRAINING, make_step
+from routing_benchmark.shapes import Shape
+from routings import routing_case
 
-from hcapsnet_ext import dynamic_routing
 from kernel_counts.sass import short_name
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
@@ -45,16 +46,11 @@ def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def _dynamic_step(shape: Shape, dtype: torch.dtype) -> None:
-    u, weight, logits, mask, grad_v = make_inputs(shape, torch.device("cpu"), dtype)
-    leaves, detach = (u.requires_grad_(), weight.requires_grad_()), "detach" in shape.options
-    v = dynamic_routing(
-        *leaves, shape.iterations, logits=logits, input_mask=mask, detach=detach, backend="native"
-    )
-    torch.autograd.grad(v, leaves, grad_v)
-
-
 def record(shape: Shape | em_shapes.Shape, gpu: str, precision: str) -> list[Launch]:
+    case = routing_case("dynamic", shape) if isinstance(shape, Shape) else em.make_case("", shape)
+    # EM routing's kernels are the same at each of these precisions.
+    dtype = torch.bfloat16 if isinstance(shape, Shape) and precision == "bf16" else torch.float32
+    step = make_step(case.forms[OURS], case.make_inputs(torch.device("cpu")).converted(dtype), TRAINING)
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
     with pytest.MonkeyPatch.context() as patch:
@@ -62,10 +58,7 @@ def record(shape: Shape | em_shapes.Shape, gpu: str, precision: str) -> list[Lau
         host_shim.controls().record_launches(True)
         try:
             matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-            if isinstance(shape, Shape):
-                _dynamic_step(shape, torch.bfloat16 if precision == "bf16" else torch.float32)
-            else:  # EM routing's kernels are the same at each of these precisions
-                em.gradients(em.make_form(em.OURS, shape), em_shapes.make_inputs(shape, torch.device("cpu")))
+            step()
         finally:
             matmul.fp32_precision = before
             lines = host_shim.controls().record_launches(False).splitlines()

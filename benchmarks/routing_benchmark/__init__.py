@@ -1,1 +1,1 @@
-"""The parts of benchmarks/routing.py."""
+"""The shapes, the plain PyTorch forms and the plot of benchmarks/routing.py."""

@@ -33,25 +33,40 @@ def _route(votes: Tensor, iterations: int, logits: Tensor | None, detach: bool) 
 
 
 def broadcast(
-    u: Tensor, weight: Tensor, iterations: int, logits: Tensor | None, mask: Tensor | None, detach: bool
+    u: Tensor,
+    weight: Tensor,
+    iterations: int,
+    logits: Tensor | None = None,
+    input_mask: Tensor | None = None,
+    detach: bool = False,
 ) -> Tensor:
     """Most published layers: a matmul that broadcasts the weight over the batch."""
-    votes = weight @ _masked(u, mask)[:, :, None, :, None]
+    votes = weight @ _masked(u, input_mask)[:, :, None, :, None]
     return _route(votes[..., 0], iterations, logits, detach)
 
 
 def einsum(
-    u: Tensor, weight: Tensor, iterations: int, logits: Tensor | None, mask: Tensor | None, detach: bool
+    u: Tensor,
+    weight: Tensor,
+    iterations: int,
+    logits: Tensor | None = None,
+    input_mask: Tensor | None = None,
+    detach: bool = False,
 ) -> Tensor:
     """The votes from one batched matrix product."""
-    return _route(torch.einsum("ijed,bid->bije", weight, _masked(u, mask)), iterations, logits, detach)
+    return _route(torch.einsum("ijed,bid->bije", weight, _masked(u, input_mask)), iterations, logits, detach)
 
 
 def factored(
-    u: Tensor, weight: Tensor, iterations: int, logits: Tensor | None, mask: Tensor | None, detach: bool
+    u: Tensor,
+    weight: Tensor,
+    iterations: int,
+    logits: Tensor | None = None,
+    input_mask: Tensor | None = None,
+    detach: bool = False,
 ) -> Tensor:
     """No votes: couplings scale u before the weight is applied, and logits come from Wᵀv."""
-    u = _masked(u, mask)
+    u = _masked(u, input_mask)
     if logits is not None and weight.shape[:2] == (1, 1):
         return _factored_one_matrix(u, weight[0, 0], iterations, logits, detach)
     batch, inputs, in_dim = u.shape

@@ -3,15 +3,14 @@
 import math
 import random
 import re
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import astuple, dataclass, replace
 
 import torch
+from harness.case import Inputs
 from torch import Tensor
 
 from hcapsnet_ext import reference
 
-SIZE_FIELDS = {"B": "batch", "I": "inputs", "D": "in_dim", "J": "outputs", "E": "out_dim", "R": "iterations"}
 OPTIONS = ("shared", "logits", "mask", "detach")
 
 
@@ -25,7 +24,8 @@ class Shape:
     outputs: int
     out_dim: int
     iterations: int
-    options: tuple[str, ...] = ()  # Of OPTIONS. "shared" is one matrix for all inputs and outputs.
+    # Of OPTIONS, where "shared" is one matrix for all inputs and outputs, or "per-output" for one each.
+    options: tuple[str, ...] = ()
 
     @property
     def votes(self) -> int:
@@ -33,25 +33,12 @@ class Shape:
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
-        matrices = (1, 1) if "shared" in self.options else (self.inputs, self.outputs)
-        return (*matrices, self.out_dim, self.in_dim)
+        matrices = (1 if "per-output" in self.options else self.inputs, self.outputs)
+        return (*((1, 1) if "shared" in self.options else matrices), self.out_dim, self.in_dim)
 
     def describe(self) -> str:
-        return ", ".join([*(str(getattr(self, field)) for field in SIZE_FIELDS.values()), *self.options])
-
-
-SWEEP_BASE = Shape("sweep-base", "sweeps", 32, 1152, 8, 10, 16, 2)
-SWEPT = "BIJR"
-SWEEP_FACTORS = (2, 5, 10)
-
-
-def sweep_name(letter: str, factor: int) -> str:
-    return SWEEP_BASE.name if factor == 1 else f"sweep-{letter}x{factor}"
-
-
-def _swept(letter: str, factor: int) -> Shape:
-    size: dict[str, Any] = {SIZE_FIELDS[letter]: factor * getattr(SWEEP_BASE, SIZE_FIELDS[letter])}
-    return replace(SWEEP_BASE, name=sweep_name(letter, factor), **size)
+        """B, I, D, J, E, R and the options."""
+        return ", ".join(map(str, [*astuple(self)[2:-1], *self.options]))
 
 
 def _own_shape(text: str) -> Shape:
@@ -104,46 +91,34 @@ SHAPES = (
     Shape("few-inputs", "awkward", 4096, 3, 8, 4, 8, 3),
     Shape("one-iteration", "awkward", 32, 1152, 8, 10, 16, 1),
     Shape("tiny", "awkward", 2, 4, 4, 2, 4, 3),
-    SWEEP_BASE,
-    *(_swept(letter, factor) for letter in SWEPT for factor in SWEEP_FACTORS),
     *_random_shapes(100),
 )
 GROUPS = tuple(dict.fromkeys(shape.group for shape in SHAPES))
-GPU_ONLY = ("wide",)
 
 
 def select_shapes(names: list[str], on_gpu: bool) -> list[Shape]:
     """Resolve groups, names, and own shapes such as "64,500,8,10,16,3" or "64,50,32,4,32,3,mask"."""
-    chosen = []
+    chosen = []  # On a CPU a group leaves out "wide", which is too large.
     for name in names:
         if name in GROUPS:
-            chosen += [s for s in SHAPES if s.group == name and (on_gpu or s.name not in GPU_ONLY)]
+            chosen += [s for s in SHAPES if s.group == name and (on_gpu or s.name != "wide")]
         else:
             chosen += [shape for shape in SHAPES if shape.name == name] or [_own_shape(name)]
     return list(dict.fromkeys(chosen))
 
 
-class Inputs(NamedTuple):
-    u: Tensor
-    weight: Tensor
-    logits: Tensor | None
-    mask: Tensor | None
-    grad_v: Tensor
-
-
-def make_inputs(shape: Shape, device: torch.device, dtype: torch.dtype) -> Inputs:
+def make_inputs(shape: Shape, device: torch.device) -> Inputs:
+    """u, the weight, any logits and mask, and the gradient of v."""
     generator = torch.Generator(device).manual_seed(0)
 
     def normal(*size: int) -> Tensor:
         return torch.randn(size, device=device, generator=generator)
 
     lengths = torch.randint(1, shape.inputs + 1, (shape.batch, 1), device=device, generator=generator)
-    return Inputs(
-        u=reference.squash(normal(shape.batch, shape.inputs, shape.in_dim)).to(dtype),
-        weight=normal(*shape.weight_shape).mul_(0.1).to(dtype),
-        logits=normal(shape.batch, shape.inputs, shape.outputs).to(dtype)
-        if "logits" in shape.options
-        else None,
-        mask=torch.arange(shape.inputs, device=device) < lengths if "mask" in shape.options else None,
-        grad_v=normal(shape.batch, shape.outputs, shape.out_dim).to(dtype),
-    )
+    u = reference.squash(normal(shape.batch, shape.inputs, shape.in_dim))
+    weight, constants = normal(*shape.weight_shape).mul_(0.1), {}
+    if "logits" in shape.options:
+        constants["logits"] = normal(shape.batch, shape.inputs, shape.outputs)
+    if "mask" in shape.options:
+        constants["input_mask"] = torch.arange(shape.inputs, device=device) < lengths
+    return Inputs((u,), (weight,), constants, (normal(shape.batch, shape.outputs, shape.out_dim),))

@@ -12,13 +12,12 @@ def test_every_plan_is_timed(capsys, monkeypatch, device):
     if device == "cpu":
         host_shim.use_cuda_sources(monkeypatch)
     plans.main([*TINY, "--device", device])
-    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "| float32 |" in line]
-    assert {"float32", "float32-large", "float32-fused", "float32-fused-large"} <= {
-        row[3].strip() for row in rows
-    }
-    assert all(float(row[6]) < 1e-5 for row in rows)
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if line.startswith("| float32")]
+    names = {row[1].strip() for row in rows}
+    assert {"float32", "float32-large", "float32-fused", "float32-fused-large"} <= names
+    assert all(float(row[4]) < 1e-5 for row in rows)
 
 
 def test_a_cpu_has_none(capsys):
     plans.main([*TINY, "--device", "cpu"])
-    assert capsys.readouterr().out == "only a GPU has plans\n"
+    assert "Only a GPU has plans" in capsys.readouterr().out

@@ -28,7 +28,7 @@ def test_the_time_to_accuracy_is_that_of_the_loop_that_ships(arguments, tmp_path
     assert [line["loss"] for line in session.trainer.progress.history] == [line["loss"] for line in shipped]
     ours, plain = (training.time_to_accuracy(loop, arguments) for loop in (NATIVE, PLAIN))
     assert (ours["epochs"], ours["reached"], ours["accuracy"]) == (2, False, plain["accuracy"])
-    assert training.describe_accuracy(ours, plain)["Seconds"].startswith("not reached")
+    assert "| 101 | False |" in training.as_table({"ours": ours})
 
 
 @pytest.mark.parametrize("contender", [PLAIN, NATIVE])
@@ -37,7 +37,7 @@ def test_the_steps_outlast_a_short_recipe(arguments, monkeypatch, contender):
     monkeypatch.setattr(training.StepDone, "__init__", lambda _, number: steps.append(number))
     row = training.time_steps(contender, arguments)
     assert len(steps) == training.WARM_UP_STEPS + 2 * training.REPEATS
-    assert training.describe_step(row, row)["Speed-up"] == "1.00"
+    assert row["least_ms"] <= row["step_ms"] <= row["most_ms"]
 
 
 def test_a_loop_that_fell_back_is_not_timed_under_its_name(arguments, monkeypatch):

@@ -1,0 +1,1 @@
+"""Checks, weighs, times and reports the cases that a benchmark script describes."""
