@@ -49,7 +49,7 @@ def test_a_loop_that_fell_back_is_not_timed_under_its_name(arguments, monkeypatc
 def test_the_recipes_are_compared_on_the_hold_out(tmp_path, monkeypatch, capsys):
     for top in ("train", "test"):
         for name in ("Bag", "Coat"):
-            write_corners(tmp_path / "all" / top / name, per_class=20)
+            write_corners(tmp_path / "all" / top / name, per_class=20, seed=list((top + name).encode()))
             (tmp_path / top).mkdir(exist_ok=True)
             (tmp_path / "all" / top / name / "top" / "left").rename(tmp_path / top / name)
     monkeypatch.setattr(training_recipes, "BUDGET", Budget(TINY, {"val_fraction": 0.1}))
