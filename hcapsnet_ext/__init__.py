@@ -27,6 +27,7 @@ from hcapsnet_ext.layers import (
     SelfRoutingCapsules,
     SpreadLoss,
 )
+from hcapsnet_ext.ops import first_use  # noqa: F401 (registers its cases)
 from hcapsnet_ext.rules import attention_routing, inverted_routing, kmeans_routing, self_routing
 from hcapsnet_ext.runtime.backend import SlowPathWarning, routing_path
 from hcapsnet_ext.version import __version__ as __version__

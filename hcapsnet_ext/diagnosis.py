@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hcapsnet_ext.runtime import binary
-from hcapsnet_ext.runtime.backend import device_obstacle
+from hcapsnet_ext.runtime.backend import unsupported_device
 from hcapsnet_ext.runtime.devices import NVCC_ADVICE, failed_check
 
 
@@ -51,7 +51,7 @@ def diagnose() -> tuple[list[str], bool]:
 
     well = True
     for device, name in names.items():
-        problem = device_obstacle(device.type, device.index) or failed_check(device)[0]
+        problem = unsupported_device(device.type, device.index) or failed_check(device)[0]
         verdict = f"PROBLEM: {problem}" if problem else "native kernels, which agree with the reference"
         lines.append(f"{device} ({name}): {verdict}")
         well = well and not problem

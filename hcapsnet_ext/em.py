@@ -8,7 +8,7 @@ from hcapsnet_ext import reference
 from hcapsnet_ext.ops.em import operator
 from hcapsnet_ext.ops.em.call import Call, Options, Tensors, Windows
 from hcapsnet_ext.ops.em.checks import check_dense, check_map, checked_options, checked_pair
-from hcapsnet_ext.runtime.backend import runs_natively, size_obstacle
+from hcapsnet_ext.runtime.backend import runs_natively, unsupported_size
 from hcapsnet_ext.runtime.checks import check_flag
 from hcapsnet_ext.runtime.precision import result_dtype, widen
 from hcapsnet_ext.runtime.tracing import fx_leaf
@@ -122,7 +122,7 @@ def _keywords(options: Options) -> dict:
 
 
 def _runs_natively(u: Tensor, weight: Tensor, inputs: int, backend: str) -> bool:
-    return runs_natively(u, backend, size_obstacle(inputs, weight.shape[1], u.shape[-1], weight.shape[2]))
+    return runs_natively(u, backend, unsupported_size(inputs, weight.shape[1], u.shape[-1], weight.shape[2]))
 
 
 def _route(tensors: Tensors, options: Options, windows: Windows, matrices: int) -> tuple[Tensor, Tensor]:

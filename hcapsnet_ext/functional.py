@@ -8,12 +8,10 @@ from hcapsnet_ext import reference
 from hcapsnet_ext.ops import softmax as softmax_op
 from hcapsnet_ext.ops import squash as squash_op
 from hcapsnet_ext.ops.dynamic.call import Activation, Options, Tensors
-from hcapsnet_ext.ops.dynamic.checks import check_given_votes, check_tensors
-from hcapsnet_ext.ops.dynamic.entry import route
+from hcapsnet_ext.ops.dynamic.entry import check_routing, check_vote_routing, route
 from hcapsnet_ext.ops.votes import blocks
-from hcapsnet_ext.ops.votes.checks import check_agreement, check_transform, check_votes
-from hcapsnet_ext.runtime.backend import runs_natively, size_obstacle
-from hcapsnet_ext.runtime.precision import result_dtype
+from hcapsnet_ext.ops.votes.checks import check_agreement, check_lengths, check_transform
+from hcapsnet_ext.runtime.backend import runs_natively
 from hcapsnet_ext.runtime.tracing import fx_leaf
 
 
@@ -62,7 +60,7 @@ def dynamic_routing(
         iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
         return_coupling, batch_mean,
     )  # fmt: skip
-    return route(tensors, check_tensors(tensors), options, backend)
+    return route(tensors, check_routing(tensors, options), backend)
 
 
 @fx_leaf
@@ -91,7 +89,7 @@ def route_votes(
         iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
         return_coupling, batch_mean,
     )  # fmt: skip
-    return route(tensors, check_given_votes(tensors), options, backend)
+    return route(tensors, check_vote_routing(tensors, options), backend)
 
 
 @fx_leaf
@@ -109,10 +107,10 @@ def squash(
     With q = |s|² and n = sqrt(q + eps), "squash" gives q / (squash_k + q) · s / n, and "exponential"
     gives (1 - exp(-n)) · s / n.
     """
-    squash_op.check_arguments(s, dim, activation, squash_k, eps)
+    options = squash_op.checked_options((s,), (activation, squash_k, eps, dim))
     if not runs_natively(s, backend):
         return reference.squash(s, dim, activation=activation, squash_k=squash_k, eps=eps)
-    return squash_op.squash(s, dim, activation, squash_k, eps)
+    return squash_op.squash(s, options)
 
 
 @fx_leaf
@@ -124,10 +122,10 @@ def vote_transform(
     u is [..., I, D], weight [I or 1, J or 1, E, D], and c broadcasts to [..., I, J]. With ``matrix_pose``,
     each u is a row-major P×P matrix, weight is [I or 1, J or 1, P, P], and û = u @ weight[i, j].
     """
-    sizes = check_transform(u, weight, c, matrix_pose)
-    if not _blocks_run_natively(u, weight, backend):
+    sizes, dtype, too_large = check_transform((u, weight, c), (matrix_pose,))
+    if not runs_natively(u, backend, too_large):
         return reference.vote_transform(u, weight, c, matrix_pose=matrix_pose)
-    return blocks.transform(u, weight, c, sizes, matrix_pose, result_dtype(u))
+    return blocks.transform(u, weight, c, sizes, matrix_pose, dtype)
 
 
 @fx_leaf
@@ -135,10 +133,10 @@ def agreement(
     u: Tensor, weight: Tensor, x: Tensor, *, matrix_pose: bool = False, backend: str = "auto"
 ) -> Tensor:
     """The dot products [..., I, J] of the votes of `vote_transform` with x [..., J, E]."""
-    sizes = check_agreement(u, weight, x, matrix_pose)
-    if not _blocks_run_natively(u, weight, backend):
+    sizes, dtype, too_large = check_agreement((u, weight, x), (matrix_pose,))
+    if not runs_natively(u, backend, too_large):
         return reference.agreement(u, weight, x, matrix_pose=matrix_pose)
-    return blocks.agreement(u, weight, x, sizes, matrix_pose, result_dtype(u))
+    return blocks.agreement(u, weight, x, sizes, matrix_pose, dtype)
 
 
 @fx_leaf
@@ -146,10 +144,10 @@ def squared_vote_lengths(
     u: Tensor, weight: Tensor, *, matrix_pose: bool = False, backend: str = "auto"
 ) -> Tensor:
     """The squared lengths [..., I, J] of the votes of `vote_transform`."""
-    sizes = check_votes(u, weight, matrix_pose)
-    if not _blocks_run_natively(u, weight, backend):
+    sizes, dtype, too_large = check_lengths((u, weight), (matrix_pose,))
+    if not runs_natively(u, backend, too_large):
         return reference.squared_vote_lengths(u, weight, matrix_pose=matrix_pose)
-    return blocks.squared_lengths(u, weight, sizes, matrix_pose, result_dtype(u))
+    return blocks.squared_lengths(u, weight, sizes, matrix_pose, dtype)
 
 
 @fx_leaf
@@ -166,14 +164,9 @@ def softmax_coupling(
 
     A masked pair has no coupling. Where no pair is left in a softmax, the result is zero.
     """
-    softmax_op.check_arguments(logits, input_mask, output_mask, softmax_over, leaky)
+    options = softmax_op.checked_options((logits, input_mask, output_mask), (softmax_over, leaky))
     if not runs_natively(logits, backend):
         return reference.softmax_coupling(
             logits, input_mask=input_mask, output_mask=output_mask, softmax_over=softmax_over, leaky=leaky
         )
-    return softmax_op.softmax_coupling(logits, input_mask, output_mask, softmax_over, leaky)
-
-
-def _blocks_run_natively(u: Tensor, weight: Tensor, backend: str) -> bool:
-    inputs, outputs, out_dim, in_dim = weight.shape
-    return runs_natively(u, backend, size_obstacle(inputs, outputs, in_dim, out_dim))
+    return softmax_op.softmax_coupling(logits, input_mask, output_mask, options)

@@ -1,8 +1,8 @@
 // How a family shows its kernel to Python: a problem whose fields are set by name, and an entry for each
-// device. The module links no torch. Tensors arrive as (address, dtype), already checked and contiguous.
+// device. The module links no torch, and asks a tensor, which is already checked, only for its address and
+// dtype.
 #pragma once
 
-#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -49,6 +49,30 @@ void bind_enum(py::module_& module, const char* name,
   module.attr(name) = numbers;
 }
 
+inline py::object call_method(py::handle object, PyObject* name) {
+  PyObject* result = PyObject_CallMethodObjArgs(object.ptr(), name, nullptr);
+  return result ? py::reinterpret_steal<py::object>(result) : throw py::error_already_set();
+}
+
+inline void* address_of(py::handle tensor) {
+  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
+  return PyLong_AsVoidPtr(call_method(tensor, data_ptr).ptr());
+}
+
+// Runs `body(allocator)` without the GIL. `allocate(bytes)` returns a tensor, which lives until the body
+// ends.
+template <class Body>
+void with_workspace(py::handle allocate, Body body) {
+  py::list blocks;
+  const py::gil_scoped_release without_gil;
+  body([&](std::size_t bytes) {
+    const py::gil_scoped_acquire with_gil;
+    const py::object block = allocate(bytes);
+    blocks.append(block);
+    return reinterpret_cast<std::uintptr_t>(address_of(block));
+  });
+}
+
 template <class Problem>
 class KernelBinding {
  public:
@@ -59,30 +83,40 @@ class KernelBinding {
   KernelBinding(py::module_& module, const std::string& name, std::array<CpuEntry, 3> builds,
                 CudaEntry on_cuda)
       : problem_(module, (name + "_problem").c_str(), py::module_local()) {
-    const py::call_guard<py::gil_scoped_release> without_gil;
-    // One call sets all fields: an attribute each would take longer than a small kernel.
-    const auto fill = [setters = setters_](const py::dict& fields, const py::dict& tensors) {
-      Problem problem;
-      for (const py::dict& values : {fields, tensors}) {
-        for (const auto& [key, value] : values) {
-          setters->at(PyUnicode_AsUTF8(key.ptr()))(problem, value);
+    module.attr("PROBLEMS")[name.c_str()] = problem_.def(py::init());
+    // A copy, since threads share the problem that Python has cached. Unless it is named in `strided`, a
+    // tensor is made contiguous, and the dictionary keeps that copy alive.
+    const auto with_tensors = [members = tensors_](Problem problem, const py::dict& tensors,
+                                                   const py::tuple& strided, const py::dict& dtypes) {
+      static PyObject *const contiguous = PyUnicode_InternFromString("contiguous"),
+                             *const dtype = PyUnicode_InternFromString("dtype");
+      for (const auto& [key, given] : tensors) {
+        if (!given.is_none()) {
+          const py::object tensor = PySequence_Contains(strided.ptr(), key.ptr())
+                                        ? py::reinterpret_borrow<py::object>(given)
+                                        : call_method(given, contiguous);
+          tensors[key] = tensor;
+          problem.*members->at(PyUnicode_AsUTF8(key.ptr())) = {
+              address_of(tensor), Dtype(PyLong_AsLong(py::object(dtypes[tensor.attr(dtype)]).ptr()))};
         }
       }
       return problem;
     };
-    module.attr("PROBLEMS")[name.c_str()] = problem_.def(py::init(fill));
-    const auto run_cpu = [builds](const Problem& problem, int threads, const Allocator& allocate) {
-      builds[int(cpu::chosen_build())](problem, threads, [&](std::size_t bytes) {
-        const std::uintptr_t address = allocate(bytes);
-        cpu::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
-        return address;
+    problem_.def("with_tensors", with_tensors);
+    const auto run_cpu = [builds](const Problem& problem, int threads, py::handle allocate) {
+      with_workspace(allocate, [&](const auto& take) {
+        builds[int(cpu::chosen_build())](problem, threads, [&](std::size_t bytes) {
+          const std::uintptr_t address = take(bytes);
+          cpu::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+          return address;
+        });
       });
     };
-    module.def((name + "_cpu").c_str(), run_cpu, without_gil);
+    module.def((name + "_cpu").c_str(), run_cpu);
     const auto run_cuda = [on_cuda](const Problem& problem, int device, std::uintptr_t stream,
-                                    const Allocator& allocate) {
+                                    py::handle allocate) {
       try {
-        on_cuda(problem, {device, stream}, allocate);
+        with_workspace(allocate, [&](const auto& take) { on_cuda(problem, {device, stream}, take); });
       } catch (const cuda::Error& error) {
         if (error.code == cuda::Error::kOutOfMemory) {
           throw std::bad_alloc();
@@ -91,7 +125,7 @@ class KernelBinding {
       }
     };
     if (on_cuda) {
-      module.def((name + "_cuda").c_str(), run_cuda, without_gil);
+      module.def((name + "_cuda").c_str(), run_cuda);
     }
   }
 
@@ -101,7 +135,9 @@ class KernelBinding {
     const auto set = [member](Problem& problem, py::handle value) {
       problem.*member = Field(value.cast<InPython>());
     };
-    setters_->emplace(name, set);
+    if constexpr (std::is_same_v<Field, Tensor>) {
+      tensors_->emplace(name, member);
+    }
     problem_.def_property(name, [member](const Problem& problem) { return InPython(problem.*member); }, set);
     return *this;
   }
@@ -112,10 +148,10 @@ class KernelBinding {
   }
 
  private:
-  using Setters = std::unordered_map<std::string_view, std::function<void(Problem&, py::handle)>>;
+  using TensorMembers = std::unordered_map<std::string_view, Tensor Problem::*>;
 
   py::class_<Problem> problem_;
-  const std::shared_ptr<Setters> setters_ = std::make_shared<Setters>();
+  const std::shared_ptr<TensorMembers> tensors_ = std::make_shared<TensorMembers>();
 };
 
 }  // namespace hcaps

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hcapsnet_ext.runtime.backend import runs_natively, size_obstacle
+from hcapsnet_ext.runtime.backend import runs_natively, unsupported_size
 from hcapsnet_ext.runtime.checks import check_operand
 
 
@@ -17,4 +17,4 @@ def runs_on_blocks(u: Tensor, weight: Tensor | None, backend: str) -> bool:
     """Decided once for a rule, so that the reference makes its votes once."""
     if weight is None:
         return runs_natively(u, backend)
-    return runs_natively(u, backend, size_obstacle(*weight.shape))
+    return runs_natively(u, backend, unsupported_size(*weight.shape))

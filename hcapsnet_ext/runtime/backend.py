@@ -30,12 +30,12 @@ def warn_once(message: str) -> None:
 
 
 @run_while_tracing
-def device_obstacle(device_type: str, index: int | None) -> str:
+def unsupported_device(device_type: str, index: int | None) -> str:
     """Why calls on a device cannot use the kernels; empty if they can."""
-    return devices.obstacle(device_type, index) or torch_private.failure
+    return devices.unsupported_reason(device_type, index) or torch_private.failure
 
 
-def size_obstacle(inputs: int, outputs: int, in_dim: int, out_dim: int) -> str:
+def unsupported_size(inputs: int, outputs: int, in_dim: int, out_dim: int) -> str:
     """Why the kernels cannot take these sizes; empty if they can."""
     if in_dim > MAX_CAPSULE_DIM or out_dim > MAX_CAPSULE_DIM:
         return f"the kernels take capsule dimensions D and E up to {MAX_CAPSULE_DIM}"
@@ -52,22 +52,22 @@ def check_sizes(inputs: int, outputs: int, in_dim: int, out_dim: int) -> None:
     """Before a launch, when it is too late for the reference."""
     if min(inputs, outputs, in_dim, out_dim) < 1:
         raise ValueError("I, J, D and E must all be at least 1")
-    if obstacle := size_obstacle(inputs, outputs, in_dim, out_dim):
-        raise ValueError(obstacle)
+    if reason := unsupported_size(inputs, outputs, in_dim, out_dim):
+        raise ValueError(reason)
 
 
 def require_device(tensor: Tensor) -> None:
-    """For a stored program, which calls the operators without choosing a backend."""
-    if obstacle := devices.obstacle(device_type_of(tensor), tensor.get_device()):
-        raise RuntimeError(f"the kernels cannot run: {obstacle}")
+    """For an exported program, which calls the operators without choosing a backend."""
+    if reason := devices.unsupported_reason(device_type_of(tensor), tensor.get_device()):
+        raise RuntimeError(f"the kernels cannot run: {reason}")
 
 
-def _accept(obstacle: str, backend: str) -> bool:
-    if not obstacle:
+def _accept(reason: str, backend: str) -> bool:
+    if not reason:
         return True
     if backend == "native":
-        raise RuntimeError(f'backend="native" cannot run: {obstacle}')
-    warn_once(f'using the slow reference, because {obstacle}. backend="reference" chooses it quietly')
+        raise RuntimeError(f'backend="native" cannot run: {reason}')
+    warn_once(f'using the slow reference, because {reason}. backend="reference" chooses it quietly')
     return False
 
 
@@ -76,16 +76,16 @@ def runs_natively(tensor: Tensor, backend: str, too_large: str = "") -> bool:
     check_choice("backend", backend, BACKENDS)
     if backend == "reference" or is_exporting_to_onnx():
         return False
-    obstacle = device_obstacle(device_type_of(tensor), tensor.get_device())
-    if not obstacle and torch_private.in_forward_mode():
-        obstacle = "the kernels have no forward-mode derivatives"
-    return _accept(obstacle or too_large, backend)
+    reason = unsupported_device(device_type_of(tensor), tensor.get_device())
+    if not reason and torch_private.in_forward_mode():
+        reason = "the kernels have no forward-mode derivatives"
+    return _accept(reason or too_large, backend)
 
 
 def routing_path(device: torch.device | str, backend: str = "auto") -> str:
     """Name what routing runs on a device: "cuda", "cpu" or "reference"."""
     check_choice("backend", backend, BACKENDS)
     device = torch.device(device)
-    if backend == "reference" or not _accept(device_obstacle(device.type, device.index), backend):
+    if backend == "reference" or not _accept(unsupported_device(device.type, device.index), backend):
         return "reference"
     return "cuda" if device.type == "cuda" else "cpu"

@@ -5,7 +5,9 @@ import importlib
 import os
 import pkgutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch  # before the module, so that both share one OpenMP runtime
 from torch import Tensor
 
 from hcapsnet_ext.runtime import plans
+from hcapsnet_ext.runtime.precision import HALF_DTYPES, user_allows_tf32
 
 REINSTALL = "run `pip install .` in the project's folder"
 _SOURCES = Path(__file__).parents[2] / "csrc"
@@ -74,47 +77,66 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def launch(
-    kernel: str,
-    like: Tensor,
-    tensors: dict[str, Tensor | None],
-    results: Iterable[str] = (),
-    /,
-    **fields: Any,
-) -> None:
-    """Fill a kernel's problem by name, and run it on the device of ``like``.
+class Kernel:
+    """A kernel's problem, filled with its sizes and options. Each call adds only its tensors' addresses.
 
-    Tensors go as raw pointers to contiguous memory. torch allocates the workspace, on the current stream.
-    A kernel that has plans names the ``results`` by which they can be compared.
+    Args:
+        like: a tensor on the device where the kernel runs.
+        strided: the tensors whose strides the fields describe. The others are made contiguous.
+        compared: for a kernel that has plans, the results by which two of them can be compared.
+        precision: for a kernel that multiplies matrices, the dtype of its results.
     """
-    alive, pointers = [], {}
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            alive.append(tensor := tensor.contiguous())
-            pointers[name] = tensor.data_ptr(), DTYPES[tensor.dtype]
-    problem = require().PROBLEMS[kernel](fields, pointers)
 
-    def allocate(size: int) -> int:
-        alive.append(like.new_empty(size, dtype=torch.uint8))
-        return alive[-1].data_ptr()
+    def __init__(
+        self,
+        name: str,
+        like: Tensor,
+        fields: dict[str, Any],
+        *,
+        strided: tuple[str, ...] = (),
+        compared: Collection[str] = (),
+        precision: torch.dtype | None = None,
+    ) -> None:
+        self._name, self._fields, self._strided, self._compared = name, fields, strided, compared
+        self._index, self._precision, self._is_on_cpu = like.get_device(), precision, uses_cpu_kernels(like)
+        # torch allocates the workspace, on the current stream.
+        self._allocate = partial(torch.empty, dtype=torch.uint8, device=like.device)
+        self._problem = require().PROBLEMS[name]()
+        for field, value in fields.items():
+            setattr(self._problem, field, value)
+        if precision is not None:
+            self._problem.precision = DTYPES[precision]
 
-    if results and plans.is_tuning(like):
+    def __call__(self, **tensors: Tensor | None) -> None:
+        problem = self._problem.with_tensors(tensors, self._strided, DTYPES)
+        if not self._is_on_cpu:
+            self._choose_arithmetic_and_plan(problem, tensors)
+        try:
+            run(self._name, problem, self._index, self._allocate)
+        except MemoryError as error:
+            raise torch.OutOfMemoryError("CUDA out of memory while starting a capsule kernel") from error
+
+    def _choose_arithmetic_and_plan(self, problem: Any, tensors: dict[str, Tensor | None]) -> None:
+        is_trial = plans.trial.turn is not None
+        if self._precision is not None:
+            problem.allow_tf32 = self._precision in HALF_DTYPES or (not is_trial and user_allows_tf32())
+        if not self._compared or not (is_trial or plans.is_tuning()):
+            return
+        offered = dict(getattr(core, self._name + "_plans")(problem, max(self._index, 0)))
+        if is_trial:
+            problem.plan = plans.trial.choose(offered)
+            return
 
         def run_plan(number: int) -> None:
-            problem.plan, held = number, len(alive)
-            run(kernel, problem, like.get_device(), allocate)
-            del alive[held:]
+            problem.plan = number
+            run(self._name, problem, self._index, self._allocate)
 
-        offered = dict(getattr(core, kernel + "_plans")(problem, max(like.get_device(), 0)))
-        sizes = {name: value for name, value in fields.items() if name not in ("logits", "state_bytes")}
-        dtypes = {name: tensor.dtype for name, tensor in tensors.items() if tensor is not None}
-        written = [tensor for name in results if (tensor := tensors.get(name)) is not None]
-        description = f"{core.SOURCE_HASH} {kernel} {sizes} {dtypes}"
+        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        sizes = {name: value for name, value in self._fields.items() if name != "state_bytes"}
+        dtypes = {name: tensor.dtype for name, tensor in given.items()}
+        description = f"{core.SOURCE_HASH} {self._name} {sizes} {dtypes} {problem.allow_tf32}"
+        written = [given[name] for name in self._compared if name in given]
         problem.plan = plans.choose(plans.Pass(offered, description, run_plan, written))
-    try:
-        run(kernel, problem, like.get_device(), allocate)
-    except MemoryError as error:
-        raise torch.OutOfMemoryError("CUDA out of memory while starting a capsule kernel") from error
 
 
 def uses_cpu_kernels(tensor: Tensor) -> bool:
@@ -122,18 +144,13 @@ def uses_cpu_kernels(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def pointer(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), DTYPES[tensor.dtype]
-
-
-def run(kernel: str, problem: Any, device: int, allocate: Any) -> None:
+def run(kernel: str, problem: Any, device: int, allocate: Callable[[int], Tensor]) -> None:
     """Run a kernel on a CUDA device's current stream, or on the CPU (device -1)."""
     if device < 0:
         # Asked on every call, since new Python threads do not inherit OpenMP's setting.
-        getattr(core, kernel + "_cpu")(problem, 1 if _is_forked else torch.get_num_threads(), allocate)
-        return
+        return getattr(core, kernel + "_cpu")(problem, 1 if _is_forked else torch.get_num_threads(), allocate)
     if not core.CUDA_VERSION:
         raise RuntimeError("this build has no CUDA kernels; `hcapsnet doctor` says how to get them")
-    with torch.cuda.device(device):
+    with nullcontext() if torch.cuda.current_device() == device else torch.cuda.device(device):
         stream = torch.cuda.current_stream(device).cuda_stream
-        getattr(core, kernel + "_cuda")(problem, device, stream, allocate)
+        return getattr(core, kernel + "_cuda")(problem, device, stream, allocate)

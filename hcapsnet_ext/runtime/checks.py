@@ -104,7 +104,7 @@ def kernel_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
 def expect(
     name: str, tensor: Tensor, shape: Sequence[int], dtypes: tuple[torch.dtype, ...], device: torch.device
 ) -> None:
-    """An operator's own check, for callers that pass the public functions by, such as a stored program."""
+    """An operator's own check, for callers that pass the public functions by, such as an exported program."""
     if tensor.shape != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
     if tensor.dtype not in dtypes:

@@ -8,12 +8,16 @@ NVCC_ADVICE = (
     "`HCAPSNET_CUDA=pypi pip install .` builds them with NVIDIA's nvcc from PyPI, for driver 580 or later; "
     "with an older driver, install a CUDA 12 toolkit and run `HCAPSNET_CUDA=1 pip install .`"
 )
+_UNCHECKED = (
+    "the kernels' first use on this GPU is inside a graph capture, where they cannot be checked; "
+    "warm up first, or call hcapsnet_ext.routing_path(device)"
+)
 
-# Each GPU's lasting obstacle, which is empty once its kernels have passed their check.
+# Each GPU's lasting reason not to run the kernels, which is empty once they have passed their check.
 _verdicts: dict[int, str] = {}
 
 
-def obstacle(device_type: str, index: int | None) -> str:
+def unsupported_reason(device_type: str, index: int | None) -> str:
     """Why the kernels cannot run on a device; empty if they can. The first use of a GPU checks them."""
     if device_type not in ("cpu", "cuda", "meta"):
         return f"there are no kernels for {device_type} devices"
@@ -25,15 +29,17 @@ def obstacle(device_type: str, index: int | None) -> str:
         index = torch.cuda.current_device() if torch.cuda.is_available() else 0
     if index in _verdicts:
         return _verdicts[index]
-    cause, lasts = loading_obstacle(index)
-    if not cause and not _is_capturing(index):  # the check has to wait for its results
-        cause, lasts = failed_check(torch.device("cuda", index))
+    cause, lasts = loading_failure(index)
+    if not cause:
+        cause, lasts = (
+            (_UNCHECKED, False) if _is_capturing(index) else failed_check(torch.device("cuda", index))
+        )
     if lasts:
         _verdicts[index] = cause
     return cause
 
 
-def loading_obstacle(index: int) -> tuple[str, bool]:
+def loading_failure(index: int) -> tuple[str, bool]:
     """Why a GPU cannot load the kernels, if it cannot, and whether that will last."""
     if binary.core is None:
         return binary.load_failure, True

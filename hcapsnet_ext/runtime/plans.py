@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import statistics
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -76,13 +77,36 @@ def candidates(function: Callable[[], object]) -> list[str]:
     return [name for name in listed[0] if all(name in names for names in listed)] if listed else []
 
 
-def by_rule() -> AbstractContextManager[None]:
-    return _using(_DEFAULTS)
+class Trial(threading.local):
+    """The first-use check's own choice of plans, which overrides the user's settings on that thread alone."""
+
+    turn: int | None = None
+    turns = 1
+
+    def choose(self, offered: dict[str, int]) -> int:
+        """The first plan of one arithmetic."""
+        firsts: dict[str, int] = {}
+        for name, number in offered.items():
+            firsts.setdefault(name.partition("-")[0], number)
+        self.turns = max(self.turns, len(firsts))
+        return list(firsts.values())[(self.turn or 0) % len(firsts)]
 
 
-def is_tuning(tensor: Tensor) -> bool:
-    """Whether plans are being timed, forced or listed, so that a launch on this tensor must call `choose`."""
-    return _settings != _DEFAULTS and _is_on_gpu(tensor)
+trial = Trial()
+
+
+def each_arithmetic() -> Iterator[None]:
+    """Repeat a loop's body until its launches have run in every arithmetic that their plans offer."""
+    trial.turn, trial.turns = 0, 1
+    while trial.turn < trial.turns:
+        yield
+        trial.turn += 1
+    trial.turn = None
+
+
+def is_tuning() -> bool:
+    """Whether plans are being timed, forced or listed, so that a launch on a GPU must call `choose`."""
+    return _settings != _DEFAULTS
 
 
 def choose(launch: Pass) -> int:
@@ -165,10 +189,6 @@ def _write(file: Path, entry: dict[str, object]) -> None:
             f"hcapsnet: the fastest plan cannot be remembered in {file.parent} ({error.strerror})",
             stacklevel=2,
         )
-
-
-def _is_on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
 
 
 def _gpu_name(device: torch.device) -> str:

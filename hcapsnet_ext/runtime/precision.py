@@ -24,9 +24,13 @@ def autocast_applies(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled(device_type)
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type_of(tensor)) if autocast_applies(tensor) else None
+
+
 def result_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype of a routing call's results, given its first argument."""
-    return torch.get_autocast_dtype(tensor.device.type) if autocast_applies(tensor) else tensor.dtype
+    return autocast_dtype(tensor) or tensor.dtype
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -64,6 +68,6 @@ def arithmetic(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def allows_tf32(dtype: torch.dtype) -> bool:
-    """Whether a GPU may round the operands of products whose results have this dtype."""
-    return dtype in HALF_DTYPES or torch.backends.cuda.matmul.fp32_precision == "tf32"
+def user_allows_tf32() -> bool:
+    """Whether a GPU may round the operands of float32 products."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"

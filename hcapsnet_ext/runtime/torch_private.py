@@ -57,6 +57,10 @@ _has_bypass = not failure and not _missing(FOR_BYPASS)
 _UNUSUAL_KEYS = _unusual_keys() if _has_bypass else 0
 
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_is_compiling, _has_torch_function = torch.compiler.is_compiling, torch.overrides.has_torch_function
+
+
 def below_autograd() -> Any:
     """A context in which an operator runs without recording itself."""
     return torch._C._AutoDispatchBelowAutograd()
@@ -67,17 +71,25 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def can_bypass(tensors: Sequence[Tensor]) -> bool:
-    """Whether the dispatcher would add nothing to a call but time, more than a tiny call's kernels take.
+def describe_plain(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All of the tensors but their values, if the dispatcher would add only time to a call. Else None.
 
-    That holds for ordinary tensors, with no tracer, transform, mode or profiler watching.
+    That holds for ordinary tensors, with no tracer, transform, mode or profiler watching. The dispatcher
+    takes longer than a tiny call's kernels.
     """
-    if torch.compiler.is_compiling() or not _has_bypass or profiler._is_profiler_enabled or in_forward_mode():
-        return False
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for tensor in tensors:
-        keys |= torch._C._dispatch_keys(tensor).raw_repr()
-    return not (keys & _UNUSUAL_KEYS or torch.overrides.has_torch_function(tensors))
+    if _is_compiling() or not _has_bypass or profiler._is_profiler_enabled or forward_ad._current_level >= 0:
+        return None
+    if _has_torch_function(tensors) or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS:
+        return None
+    described: list[Any] = []
+    for x in tensors:
+        if x is None:
+            described.append(None)
+        elif type(x) not in _PLAIN_TYPES or torch._C._dispatch_keys(x).raw_repr() & _UNUSUAL_KEYS:
+            return None
+        else:
+            described.append((x.shape, x.stride(), x.dtype, x.device))
+    return tuple(described)
 
 
 def run_while_tracing(function: Function) -> Function:

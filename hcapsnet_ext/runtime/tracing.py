@@ -15,6 +15,11 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def is_making_a_program() -> bool:
+    """Whether this call is being traced into a program that can be saved."""
+    return is_exporting() or torch.jit.is_tracing()
+
+
 @run_while_tracing
 def _is_in_onnx_export() -> bool:
     return torch.onnx.is_in_onnx_export()

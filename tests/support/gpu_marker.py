@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hcapsnet_ext.runtime.devices import loading_obstacle
+from hcapsnet_ext.runtime.devices import loading_failure
 
 
 def reason_to_skip(count=1, gigabytes=0):
@@ -14,7 +14,7 @@ def reason_to_skip(count=1, gigabytes=0):
     if torch.cuda.get_device_properties(0).total_memory < gigabytes * 1e9:
         return f"needs a GPU with {gigabytes} GB"
     # Not the check of their results: kernels that are wrong must fail the tests.
-    return next(filter(None, (loading_obstacle(index)[0] for index in range(count))), "")
+    return next(filter(None, (loading_failure(index)[0] for index in range(count))), "")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import filelock
 import pybind11
 
-from hcapsnet_ext.runtime import binary, plans
+from hcapsnet_ext.runtime import binary, cache
 
 SOURCE = Path(__file__).parent / "shim"
 SANITIZED = bool(os.environ.get("HCAPSNET_TEST_SANITIZED"))
@@ -96,7 +96,7 @@ def use_cuda_sources(monkeypatch, **settings):
     core = module()
     configure(**settings)
     monkeypatch.setattr(binary, "core", core)
-    monkeypatch.setattr(plans, "_is_on_gpu", lambda _: True)
+    monkeypatch.setattr(cache, "entries", {})
     monkeypatch.setattr(binary, "uses_cpu_kernels", lambda tensor: False)
     monkeypatch.setattr(
         binary, "run", lambda kernel, problem, _, *more: getattr(core, kernel + "_cuda")(problem, 0, 0, *more)

@@ -6,7 +6,7 @@ import host_shim
 import pytest
 import torch
 
-from hcapsnet_ext.runtime import binary
+from hcapsnet_ext.runtime import binary, cache
 
 ON_THE_HOST = ["baseline", "avx2", "avx512", "wide-lanes", "shim", "shim-reversed", "shim-t4"]
 PATHS = [*ON_THE_HOST, pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -44,6 +44,7 @@ def path(request, monkeypatch, poisoned_memory):
         host_shim.use_cuda_sources(monkeypatch, gpu="T4", processors=4)
     elif name == "wide-lanes":
         monkeypatch.setattr(binary, "core", host_shim.module())
+        monkeypatch.setattr(cache, "entries", {})
     elif name in core.instruction_sets():
         core.use_instruction_set(name)
     elif name != "cuda":

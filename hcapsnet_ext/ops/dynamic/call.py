@@ -26,7 +26,7 @@ PER_SAMPLE = ("u", "logits", "input_mask", "output_mask")
 
 
 class Options(NamedTuple):
-    """The options of `dynamic_routing`. The checks, the operators' schemas and the layer follow them."""
+    """The options of `dynamic_routing`. Each is also an argument in both operators' schemas."""
 
     iterations: int
     softmax_over: str
@@ -40,11 +40,37 @@ class Options(NamedTuple):
     batch_mean: bool
 
 
-class Keep(NamedTuple):
-    """What a forward pass keeps for the backward pass."""
+class Pass(NamedTuple):
+    """The results' dtype, and what the forward pass keeps for the backward pass."""
 
-    keep_state: bool
+    dtype: torch.dtype
+    keep_state: bool  # None in a program from before it was an argument of the backward operator
     every_iteration: bool  # else the last one alone
+
+
+class BackwardTensors(NamedTuple):
+    u: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    logits: Tensor | None
+    input_mask: Tensor | None
+    output_mask: Tensor | None
+    state: Tensor
+    grad_v: Tensor
+    grad_coupling: Tensor | None
+
+    def of_forward(self) -> Tensors:
+        return Tensors._make(self[: len(Tensors._fields)])
+
+
+class Wants(NamedTuple):
+    wants_u: bool
+    wants_weight: bool
+    wants_bias: bool
+    wants_logits: bool
+
+    def names(self) -> list[str]:
+        return [name for name, is_wanted in zip(DIFFERENTIABLE, self, strict=True) if is_wanted]
 
 
 class Call(NamedTuple):

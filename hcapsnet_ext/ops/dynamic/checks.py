@@ -1,6 +1,5 @@
 """Checks of dynamic routing's arguments: first as users give them, then as the operators get them."""
 
-import functools
 from typing import Any, cast
 
 import torch
@@ -13,7 +12,6 @@ from hcapsnet_ext.runtime.checks import ACTIVATIONS, SOFTMAX_AXES, check_choice,
 from hcapsnet_ext.runtime.precision import arithmetic
 
 _FLAGS = tuple(name for name, kind in Options.__annotations__.items() if kind is bool)
-_PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
 def check_tensors(tensors: Tensors) -> Sizes:
@@ -49,35 +47,18 @@ def _check_extras(tensors: Tensors, sizes: Sizes, name: str) -> Sizes:
 
 def checked_options(options: Options) -> Options:
     """The options as plain Python values, since numpy's would break a compiled graph."""
-    if not torch.compiler.is_compiling() and _PLAIN.issuperset(map(type, options)):
-        return _remembered_options(*options)
-    return _plain_options(options)
-
-
-@functools.lru_cache(typed=True)
-def _remembered_options(*options: Any) -> Options:
-    return _plain_options(Options(*options))
-
-
-def _plain_options(options: Options) -> Options:
     checks.check_iterations(options.iterations)
     check_choice("softmax_over", options.softmax_over, tuple(SOFTMAX_AXES))
     if not callable(options.activation):
         check_choice("activation", options.activation, (*ACTIVATIONS, None))
     checks.check_non_negative("squash_k", options.squash_k)
     checks.check_non_negative("eps", options.eps)
-    plain: dict[str, Any] = {}
+    plain: dict[str, Any] = dict(zip(Options._fields, options, strict=True))
+    plain.update(iterations=int(options.iterations), squash_k=float(options.squash_k), eps=float(options.eps))
     for name in _FLAGS:
-        checks.check_flag(name, flag := getattr(options, name))
-        plain[name] = bool(flag)
-    return Options(
-        iterations=int(options.iterations),
-        softmax_over=options.softmax_over,
-        activation=options.activation,
-        squash_k=float(options.squash_k),
-        eps=float(options.eps),
-        **plain,
-    )
+        checks.check_flag(name, plain[name])
+        plain[name] = bool(plain[name])
+    return Options(**plain)
 
 
 def fuses_batch_mean(tensors: Tensors, options: Options) -> bool:

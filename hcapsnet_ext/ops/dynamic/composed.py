@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from hcapsnet_ext.ops import softmax, squash
 from hcapsnet_ext.ops.dynamic.call import Options, Tensors
-from hcapsnet_ext.ops.softmax import softmax_coupling
-from hcapsnet_ext.ops.squash import squash
 from hcapsnet_ext.ops.votes import blocks
 from hcapsnet_ext.ops.votes.checks import Sizes
 from hcapsnet_ext.reference.dynamic import activated_by_function
+from hcapsnet_ext.runtime.checks import SOFTMAX_AXES
 from hcapsnet_ext.runtime.precision import widen
 
 
@@ -23,6 +23,7 @@ def route(tensors: Tensors, options: Options, sizes: Sizes, dtype: torch.dtype) 
         u = torch.where(early_mask[..., None, None] if weight is None else early_mask[..., None], u, 0)
     if output_mask is not None and weight is None:
         u = torch.where(output_mask[..., None, :, None], u, 0)
+    of_softmax = softmax.Options(SOFTMAX_AXES[options.softmax_over], options.leaky)
     pairs = u.new_zeros(sizes.in_capsules, sizes.out_capsules)
     logits = pairs if logits is None else pairs + logits
 
@@ -30,7 +31,7 @@ def route(tensors: Tensors, options: Options, sizes: Sizes, dtype: torch.dtype) 
         last = iteration == options.iterations - 1
         is_cut = options.detach and not last
         votes = (u.detach() if is_cut else u, weight.detach() if is_cut and weight is not None else weight)
-        coupling = softmax_coupling(logits, early_mask, output_mask, options.softmax_over, options.leaky)
+        coupling = softmax.softmax_coupling(logits, early_mask, output_mask, of_softmax)
         if input_mask is not None and options.mask_after_softmax:
             coupling = torch.where(input_mask[..., None], coupling, 0)
         s = _transform(*votes, coupling, sizes)
@@ -43,7 +44,9 @@ def route(tensors: Tensors, options: Options, sizes: Sizes, dtype: torch.dtype) 
         elif last and options.activation is None:
             v = s
         else:
-            v = squash(s, -1, options.activation or "squash", options.squash_k, options.eps)
+            v = squash.squash(
+                s, squash.Options(options.activation or "squash", options.squash_k, options.eps, -1)
+            )
         if not last:
             logits = logits + _agreement(*votes, v, sizes, options.batch_mean)
     return v.to(dtype), coupling

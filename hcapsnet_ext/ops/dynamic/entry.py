@@ -1,33 +1,69 @@
 """Takes a routing call from the user's shapes to the fused kernels, the blocks or the reference."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from hcapsnet_ext import reference
 from hcapsnet_ext.ops.dynamic import composed, operator
-from hcapsnet_ext.ops.dynamic.call import Call, Options, Tensors
-from hcapsnet_ext.ops.dynamic.checks import checked_options
+from hcapsnet_ext.ops.dynamic.call import Options, Pass, Tensors
+from hcapsnet_ext.ops.dynamic.checks import (
+    check_given_votes,
+    check_tensors,
+    checked_options,
+    fuses_batch_mean,
+)
 from hcapsnet_ext.ops.votes.blocks import flattened
 from hcapsnet_ext.ops.votes.checks import Sizes
-from hcapsnet_ext.runtime.backend import runs_natively, size_obstacle
+from hcapsnet_ext.runtime import cache
+from hcapsnet_ext.runtime.backend import runs_natively, unsupported_size
 from hcapsnet_ext.runtime.precision import result_dtype
+from hcapsnet_ext.runtime.tracing import is_making_a_program
 
 
-def route(tensors: Tensors, sizes: Sizes, options: Options, backend: str) -> Any:
-    """v, or (v, coupling), from checked tensors."""
-    options = checked_options(options)
-    batch, inputs, in_dim, outputs, out_dim = sizes
-    if not runs_natively(tensors.u, backend, size_obstacle(inputs, outputs, in_dim, out_dim)):
+class Checked(NamedTuple):
+    """What follows from a call's shapes and options."""
+
+    sizes: Sizes
+    options: Options
+    dtype: torch.dtype  # of the results
+    too_large: str
+    is_fused: bool
+    is_stored: bool  # in a program that may be moved to another device, and mostly serves inference
+
+
+@cache.by_shapes
+def check_routing(tensors: Tensors, options: Options) -> Checked:
+    return _checked(tensors, check_tensors(tensors), options)
+
+
+@cache.by_shapes
+def check_vote_routing(tensors: Tensors, options: Options) -> Checked:
+    return _checked(tensors, check_given_votes(tensors), options)
+
+
+def _checked(tensors: Tensors, sizes: Sizes, options: Options) -> Checked:
+    options, is_stored = checked_options(options), is_making_a_program()
+    too_large = unsupported_size(sizes.in_capsules, sizes.out_capsules, sizes.in_dim, sizes.out_dim)
+    has_kernel = not options.batch_mean or (not is_stored and fuses_batch_mean(tensors, options))
+    is_fused = has_kernel and not callable(options.activation)
+    return Checked(sizes, options, result_dtype(tensors.u), too_large, is_fused, is_stored)
+
+
+def route(tensors: Tensors, checked: Checked, backend: str) -> Any:
+    """v, or (v, coupling)."""
+    sizes, options, dtype, too_large, is_fused, is_stored = checked
+    if not runs_natively(tensors.u, backend, too_large):
         return _run_reference(tensors, options)
-    dtype = result_dtype(tensors.u)
-    if not operator.is_fused(tensors, options):
+    batch, inputs, _, outputs, out_dim = sizes
+    if not is_fused:
         v, coupling = composed.route(tensors, options, sizes, dtype)
-        return (
-            (v, coupling.expand(*batch, inputs, outputs).to(dtype).contiguous())
-            if options.return_coupling
-            else v
-        )
+        if not options.return_coupling:
+            return v
+        return v, coupling.expand(*batch, inputs, outputs).to(dtype).contiguous()
 
-    v, coupling = operator.route(Call(_canonical(tensors, sizes), options, dtype))
+    kept = Pass(dtype, False, True) if is_stored else operator.pass_for_autograd(tensors, options, dtype)
+    v, coupling = operator.forward(_canonical(tensors, sizes), options, kept)
     if len(batch) != 1:
         v = v.view(*batch, outputs, out_dim)
         coupling = coupling.view(*batch, inputs, outputs) if options.return_coupling else coupling

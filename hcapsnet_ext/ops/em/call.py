@@ -35,6 +35,28 @@ class Windows(NamedTuple):
     add_coordinates: bool
 
 
+class Pass(NamedTuple):
+    keep_state: bool
+
+
+class BackwardTensors(NamedTuple):
+    u: Tensor
+    a: Tensor
+    weight: Tensor
+    beta_u: Tensor
+    beta_a: Tensor
+    state: Tensor
+    grad_v: Tensor
+    grad_act: Tensor
+
+    def of_forward(self) -> Tensors:
+        return Tensors(*self[: len(Tensors._fields)])
+
+
+class Wants(NamedTuple):
+    wanted: str  # the names of the tensors whose gradients are wanted, with spaces between
+
+
 class Call(NamedTuple):
     tensors: Tensors
     options: Options

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hcapsnet_ext.ops.votes.checks import Sizes
-from hcapsnet_ext.ops.votes.operator import products
+from hcapsnet_ext.ops.votes.operator import Options, Slots, products
 from hcapsnet_ext.runtime.precision import widen, without_autocast
 
 
@@ -39,19 +39,29 @@ def _product(equation: str, first: Tensor, second: Tensor) -> Tensor:
         return torch.einsum(equation, widen(first), widen(second))
 
 
+def _is_ready(weight: Tensor, third: Tensor, sizes: Sizes, matrix_pose: bool) -> bool:
+    """Whether the kernel takes u as it is, and a tensor of three axes if it needs no broadcast.
+
+    Each view would cost a small call as much as its kernel does.
+    """
+    return len(sizes.batch) == 1 and third.dim() == 3 and not matrix_pose and _is_dense(weight, sizes)
+
+
 def transform(
     u: Tensor, weight: Tensor, c: Tensor, sizes: Sizes, matrix_pose: bool, dtype: torch.dtype
 ) -> Tensor:
-    u, weight = _in_rows(u, weight, sizes, matrix_pose)
     pairs = (sizes.in_capsules, sizes.out_capsules)
+    if _is_ready(weight, c, sizes, matrix_pose):
+        return products(Slots(flattened(c, sizes.batch, pairs), None, u, weight), Options("capsules", dtype))[
+            1
+        ]
+    u, weight = _in_rows(u, weight, sizes, matrix_pose)
     if _is_dense(weight, sizes) and c.dim() <= 2 and sizes.batch:
         s = _product("bird,ijed->bjre", u, widen(c).expand(pairs)[..., None, None] * weight)
     else:
         plane = flattened(c, sizes.batch, pairs)
         if _is_dense(weight, sizes):
-            s = products({"plane": plane, "u": u, "weight": weight}, ["capsules"], dtype, is_checked=True)[
-                "capsules"
-            ]
+            s = products(Slots(plane, None, u, weight), Options("capsules", dtype))[1]
         elif weight.shape[0] != 1:
             s = _product("bij,bire->bjre", plane, _product("bird,ied->bire", u, weight[:, 0]))
         else:
@@ -62,14 +72,13 @@ def transform(
 def agreement(
     u: Tensor, weight: Tensor, x: Tensor, sizes: Sizes, matrix_pose: bool, dtype: torch.dtype
 ) -> Tensor:
+    x = flattened(x, sizes.batch, (sizes.out_capsules, sizes.out_dim))
+    if _is_ready(weight, x, sizes, matrix_pose):
+        return products(Slots(None, x, u, weight), Options("plane", dtype))[0]
     u, weight = _in_rows(u, weight, sizes, matrix_pose)
-    x = flattened(x, sizes.batch, (sizes.out_capsules, sizes.out_dim)).unflatten(
-        -1, (u.shape[2], weight.shape[2])
-    )
+    x = x.unflatten(-1, (u.shape[2], weight.shape[2]))
     if _is_dense(weight, sizes):
-        plane = products({"capsules": x, "u": u, "weight": weight}, ["plane"], dtype, is_checked=True)[
-            "plane"
-        ]
+        plane = products(Slots(None, x, u, weight), Options("plane", dtype))[0]
     elif weight.shape[0] != 1:
         plane = _product("bire,bjre->bij", _product("bird,ied->bire", u, weight[:, 0]), x)
     else:
@@ -92,6 +101,5 @@ def squared_lengths(u: Tensor, weight: Tensor, sizes: Sizes, matrix_pose: bool, 
     u, weight = _in_rows(u, weight, sizes, matrix_pose)
     if weight.shape[0] == 1:  # then each input is a sample of its own
         u = u.flatten(0, 1)[:, None]
-    slots = {"u": u, "weight": weight, "other_u": u, "other_weight": weight}
-    plane = products(slots, ["plane"], dtype, is_checked=True)["plane"]
+    plane = products(Slots(None, None, u, weight, u, weight), Options("plane", dtype))[0]
     return plane.view(*sizes.batch, sizes.in_capsules, sizes.out_capsules)

@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from hcapsnet_ext.runtime import cache
+from hcapsnet_ext.runtime.backend import unsupported_size
 from hcapsnet_ext.runtime.checks import broadcasts, check_flag, check_float, check_operand
+from hcapsnet_ext.runtime.precision import result_dtype
 
 
 class Sizes(NamedTuple):
@@ -63,18 +67,40 @@ def with_outputs_of(tensor: Tensor | None, axis: int, sizes: Sizes) -> Sizes:
     return sizes
 
 
-def check_transform(u: Tensor, weight: Tensor, c: Tensor, matrix_pose: bool) -> Sizes:
-    sizes = with_outputs_of(c, -1, check_votes(u, weight, matrix_pose))
+class Checked(NamedTuple):
+    """What follows from the shapes of a building block's arguments."""
+
+    sizes: Sizes
+    dtype: torch.dtype  # of the result
+    too_large: str
+
+
+def _checked(sizes: Sizes, u: Tensor, weight: Tensor) -> Checked:
+    inputs, outputs, out_dim, in_dim = weight.shape
+    return Checked(sizes, result_dtype(u), unsupported_size(inputs, outputs, in_dim, out_dim))
+
+
+@cache.by_shapes
+def check_lengths(tensors: tuple[Tensor, Tensor], options: tuple[bool]) -> Checked:
+    return _checked(check_votes(*tensors, *options), *tensors)
+
+
+@cache.by_shapes
+def check_transform(tensors: tuple[Tensor, Tensor, Tensor], options: tuple[bool]) -> Checked:
+    u, weight, c = tensors
+    sizes = with_outputs_of(c, -1, check_votes(u, weight, *options))
     check_plane("c", c, sizes, "u", u)
-    return sizes
+    return _checked(sizes, u, weight)
 
 
-def check_agreement(u: Tensor, weight: Tensor, x: Tensor, matrix_pose: bool) -> Sizes:
-    sizes = with_outputs_of(x, -2, check_votes(u, weight, matrix_pose))
+@cache.by_shapes
+def check_agreement(tensors: tuple[Tensor, Tensor, Tensor], options: tuple[bool]) -> Checked:
+    u, weight, x = tensors
+    sizes = with_outputs_of(x, -2, check_votes(u, weight, *options))
     check_operand("x", x, "u", u)
     target = (*sizes.batch, sizes.out_capsules, sizes.out_dim)
     if x.dim() < 1 or x.shape[-1] != sizes.out_dim or not broadcasts(x.shape, target):
         raise ValueError(
             f"x must have shape [..., J, E] = {list(target)}, or broadcast to it, got {list(x.shape)}"
         )
-    return sizes
+    return _checked(sizes, u, weight)

@@ -8,13 +8,14 @@ import torch
 from small_models import SMALL_MODELS
 
 from hcapsnet_ext import SlowPathWarning
-from hcapsnet_ext.runtime import backend, binary, devices
+from hcapsnet_ext.runtime import backend, binary, cache, devices, operators
 
 
 @pytest.fixture(autouse=True)
 def fresh_start(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(backend, "_already_said", set())
+    monkeypatch.setattr(cache, "entries", {})
     with warnings.catch_warnings():
         warnings.simplefilter("error", SlowPathWarning)
         yield
@@ -26,7 +27,7 @@ def fresh_start(monkeypatch):
 def launches(monkeypatch):
     """A list that gains "forward", "backward" or "vote_products" at every entry into the compiled module."""
     for index in range(torch.cuda.device_count()):
-        devices.obstacle("cuda", index)  # the first-use check, whose launches are not the test's
+        devices.unsupported_reason("cuda", index)  # the first-use check, whose launches are not the test's
     seen, run = [], binary.run
 
     def record(kernel, problem, *more):
@@ -41,3 +42,14 @@ def launches(monkeypatch):
 @pytest.fixture(params=SMALL_MODELS, ids=lambda kind: kind.__name__)
 def kind(request):
     return request.param
+
+
+@pytest.fixture
+def zeroed_results(monkeypatch):
+    """opcheck compares every output between two runs, and nothing writes the padding in a state."""
+
+    def zeroed(blank, like, maker=operators._maker):
+        make = maker(blank, like)
+        return lambda: make().zero_()
+
+    monkeypatch.setattr(operators, "_maker", zeroed)

@@ -1,4 +1,4 @@
-"""A process whose very first call of the kernels is made inside a CUDA graph's capture."""
+"""A process whose first call of the kernels, after their check, is made inside a CUDA graph's capture."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 import torch
 from small_models import SMALL_MODELS, assert_same, step
 
-from hcapsnet_ext import SlowPathWarning
+from hcapsnet_ext import SlowPathWarning, routing_path
 
 
 def capture(work, warm_up):
@@ -29,6 +29,7 @@ def capture(work, warm_up):
 
 def compare_with_the_reference(device):
     warnings.simplefilter("error", SlowPathWarning)
+    assert routing_path(device) == device
     torch.manual_seed(0)
     natives, plains = zip(*(kind.twins(torch.float32, device) for kind in SMALL_MODELS), strict=True)
     static = [model.sample() for model in natives]

@@ -30,6 +30,7 @@ def test_a_launch_gets_its_devices_stream_and_restores_the_current_device(monkey
 
     monkeypatch.setattr(binary, "core", SimpleNamespace(CUDA_VERSION="13.0", squash_cuda=failing_launch))
     monkeypatch.setattr(torch.cuda, "device", on_device)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=100 + device)
     )
@@ -48,11 +49,11 @@ def test_launches_leaves_out_each_gpus_first_use_check(monkeypatch, request):
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(devices, "_verdicts", {})
-    monkeypatch.setattr(devices, "loading_obstacle", lambda _: ("", False))
+    monkeypatch.setattr(devices, "loading_failure", lambda _: ("", False))
     monkeypatch.setattr(devices, "_is_capturing", lambda _: False)
     monkeypatch.setattr(devices, "failed_check", check)
     launches = request.getfixturevalue("launches")
-    assert [devices.obstacle("cuda", index) for index in (0, 1)] == ["", ""]
+    assert [devices.unsupported_reason("cuda", index) for index in (0, 1)] == ["", ""]
     assert (checked, launches) == ([0, 1], [])
 
 

@@ -10,8 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hcapsnet_ext import class_em_routing, conv_em_routing, em_routing
 from hcapsnet_ext.ops.em import launch
-from hcapsnet_ext.ops.em.call import Call, Options, Tensors, Windows
+from hcapsnet_ext.ops.em.call import Options, Pass, Tensors, Windows
 from hcapsnet_ext.runtime import binary
+from hcapsnet_ext.runtime.operators import allocate
 
 OPERATORS = ("em_route", "em_route_backward")
 FUNCTIONS = {
@@ -94,16 +95,12 @@ def operator(name):
 
 
 @pytest.mark.parametrize(("kind", "name"), [(ConvEM, OPERATORS[0]), (ClassEM, OPERATORS[1])])
-def test_opcheck(monkeypatch, kind, name):
-    def allocate_zeroed(*arguments, allocate=launch.empty_results):  # nothing writes a state's padding
-        return tuple(result.zero_() for result in allocate(*arguments))
-
+def test_opcheck(zeroed_results, kind, name):
     def leaf(key, value):
         is_tensor = isinstance(value, torch.Tensor)
         return value.detach().clone().requires_grad_(key != "state") if is_tensor else value
 
     warnings.filterwarnings("ignore", ".*second derivatives of EM")
-    monkeypatch.setattr(launch, "empty_results", allocate_zeroed)
     arguments = tuple(leaf(*pair) for pair in operator_arguments(kind, name).items())
     assert set(torch.library.opcheck(operator(name), arguments).values()) == {"SUCCESS"}
 
@@ -139,18 +136,17 @@ def test_a_state_that_was_moved_gives_the_same_gradients():
 def test_the_kernels_stay_inside_the_state(path, monkeypatch, dtype, outputs, side, iterations):
     shapes = (3, 4, 3, 2, side * side), (3, 4, 3, 2), (8, outputs, side, side), (outputs,), (outputs,)
     tensors = Tensors(*(torch.rand(shape, dtype=dtype, device=path.device) for shape in shapes))
-    call = Call(tensors, Options(iterations, True, "gritzman", 0.01, 0.1), Windows(2, 2, 1, 1, False))
-    v, act, state = launch.empty_results(call, keep_state=True)
+    call = (tensors, Options(iterations, True, "gritzman", 0.01, 0.1), Windows(2, 2, 1, 1, False), Pass(True))
+    v, act, state = allocate(launch.describe_forward(*call), tensors.u)
     guarded = state.new_full((len(state) + 1024,), -7.0)
-    monkeypatch.setattr(launch, "empty_results", lambda *_: (v, act, guarded[: len(state)]))
-    launch.forward(call, keep_state=True)
+    launch.prepare_forward(*call)(tensors, (v, act, guarded[: len(state)]))
     assert (guarded[len(state) :] == -7).all()
     # Nor is the formula generous: all couplings, and each Gaussian's rows, are written.
     assert (guarded != -7).sum() >= 18 * outputs * ((iterations - 1) * 8 + iterations * (3 * side * side + 3))
 
-    monkeypatch.setattr(launch, "empty_results", lambda *_: (v, act, guarded[:16]))
+    monkeypatch.setattr(launch, "state_size", lambda _: 16)
     with pytest.raises(ValueError, match="state is too small"):
-        launch.forward(call, keep_state=True)
+        launch.prepare_forward(*call)(tensors, (v, act, guarded[:16]))
 
 
 def test_only_training_keeps_a_state(monkeypatch):

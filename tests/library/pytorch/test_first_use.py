@@ -1,6 +1,7 @@
 """A GPU's kernels are compared with the reference at first use. Here the host shim plays the GPU."""
 
 from contextlib import nullcontext
+from itertools import islice
 
 import host_shim
 import pytest
@@ -9,6 +10,7 @@ from small_models import Dense, assert_falls_back_once, assert_same, step
 from torch.utils.checkpoint import checkpoint
 
 from hcapsnet_ext import SlowPathWarning, routing_path
+from hcapsnet_ext.ops import first_use
 from hcapsnet_ext.runtime import backend, binary, devices, self_check
 
 
@@ -29,6 +31,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(backend, "device_type_of", lambda _: "cuda")
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
     monkeypatch.setattr(self_check, "mismatch", check_on_the_shim)
+    monkeypatch.setattr(
+        self_check, "families", [lambda: islice(first_use._dynamic_routing(), 4, 5)]
+    )  # for speed
     monkeypatch.setattr(devices, "_verdicts", {})
     monkeypatch.setattr(devices, "_sees_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: gpu.capability)
@@ -69,40 +74,73 @@ def test_wrong_kernels_are_not_used(gpu, distortion):
         torch.ops.hcapsnet.squash(torch.ones(3), "squash", 1.0, 0.0)
 
 
-@pytest.mark.parametrize("result", ["v", "grad_u", "grad_weight", "result", "by_plane", "by_weight"])
-def test_any_one_wrong_result_is_noticed(gpu, monkeypatch, result):
-    launch = binary.launch
+def spoil_launches(monkeypatch, kernel, before=lambda tensors: None, after=lambda tensors: None):
+    def launch_and_spoil(self, launch=binary.Kernel.__call__, **tensors):
+        if self._name == kernel:
+            before(tensors)
+        launch(self, **tensors)
+        if self._name == kernel:
+            after(tensors)
 
-    def launch_and_spoil(kernel, like, tensors, *results, **fields):
-        launch(kernel, like, tensors, *results, **fields)
-        spoiled = like if result in fields else tensors.get(result)
-        if spoiled is not None:
-            spoiled.mul_(1.02)
-
-    monkeypatch.setattr(binary, "launch", launch_and_spoil)
-    assert_falls_back_once(lambda backend: routing_path("cuda:0", backend), "is off by")
+    monkeypatch.setattr(binary.Kernel, "__call__", launch_and_spoil)
 
 
-@pytest.mark.parametrize("result", ["v", "act", "grad_u", "grad_a", "grad_weight", "grad_betas"])
-def test_any_one_wrong_result_of_em_routing_is_noticed(gpu, monkeypatch, result):
-    def launch_and_spoil(kernel, like, tensors, launch=binary.launch, **fields):
-        launch(kernel, like, tensors, **fields)
-        if kernel == "em_route" and result in tensors:
-            tensors[result].mul_(1.02)
+RESULTS = {
+    "route": ["v", "grad_u", "grad_weight", "grad_bias", "grad_logits", "weight_right"],
+    "em_route": ["v", "act", "grad_u", "grad_a", "grad_weight", "grad_betas"],
+    "vote_products": ["by_plane", "by_capsules", "by_u", "by_weight"],
+    "softmax": ["result"],
+    "squash": ["result"],
+}
 
-    monkeypatch.setattr(binary, "launch", launch_and_spoil)
-    assert_falls_back_once(lambda backend: routing_path("cuda:0", backend), "EM routing .* is off by")
+
+@pytest.mark.parametrize(
+    ("kernel", "result"), [(kernel, name) for kernel in RESULTS for name in RESULTS[kernel]]
+)
+def test_any_one_wrong_result_is_noticed(monkeypatch, kernel, result):
+    if result == "weight_right":  # which only a GPU's kernels write
+        host_shim.use_cuda_sources(monkeypatch)
+    spoil_launches(
+        monkeypatch, kernel, after=lambda given: given.get(result) is None or given[result].mul_(1.02)
+    )
+    assert "is off by" in self_check.mismatch(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("argument", ["grad_v", "grad_act", "offsets"])
-def test_em_kernels_that_ignore_an_argument_are_noticed(gpu, monkeypatch, argument):
-    def launch_without(kernel, like, tensors, launch=binary.launch, **fields):
-        if kernel == "em_route" and argument in tensors:
-            tensors = tensors | {argument: torch.zeros_like(tensors[argument])}
-        launch(kernel, like, tensors, **fields)
+def test_em_kernels_that_ignore_an_argument_are_noticed(monkeypatch, argument):
+    def ignore(tensors):
+        if argument in tensors:
+            tensors[argument] = torch.zeros_like(tensors[argument])
 
-    monkeypatch.setattr(binary, "launch", launch_without)
-    assert_falls_back_once(lambda backend: routing_path("cuda:0", backend), "EM routing .* is off by")
+    spoil_launches(monkeypatch, "em_route", before=ignore)
+    assert self_check.mismatch(torch.device("cpu")).startswith("EM routing")
+
+
+def test_zeros_never_agree_with_zeros(monkeypatch):
+    case = self_check.Case(
+        "nothing", [torch.zeros(3).double()], [torch.float32], lambda x: [x], lambda x: [x]
+    )
+    monkeypatch.setattr(self_check, "families", [lambda: [case]])
+    assert self_check.mismatch(torch.device("cpu")).startswith("nothing")
+
+
+def launched_by_the_check(monkeypatch, chip):
+    host_shim.use_cuda_sources(monkeypatch, gpu=chip)
+    before = host_shim.launches_by_kernel()
+    assert self_check.mismatch(torch.device("cpu")) == ""
+    return set(host_shim.launches_by_kernel() - before)
+
+
+@pytest.mark.parametrize("chip", ["H100", "RTX 4090", "T4"])
+@pytest.mark.parametrize("allows_tf32", [False, True])
+def test_the_check_launches_every_kernel_that_a_gpu_can_run(monkeypatch, chip, allows_tf32):
+    monkeypatch.setattr(binary, "user_allows_tf32", lambda: allows_tf32)
+    usable = {
+        name
+        for name in host_shim.launches_by_kernel()
+        if chip != "T4" or not ("Tf32<" in name or "Half<" in name)  # which need tensor cores
+    }
+    assert len(usable) > 50 and launched_by_the_check(monkeypatch, chip) == usable
 
 
 def test_a_failed_launch_is_named(gpu, monkeypatch):
@@ -113,10 +151,10 @@ def test_a_failed_launch_is_named(gpu, monkeypatch):
     assert gpu.checks == 1
 
 
-def test_nothing_is_checked_during_a_capture(gpu):
+def test_unchecked_kernels_are_not_captured(gpu):
     run, expected = stepper()
     gpu.is_capturing = True
-    assert_same(run("native"), expected)
+    assert_same(assert_falls_back_once(run, "inside a graph capture"), expected)
     assert gpu.checks == 0
     gpu.is_capturing = False
     run("native")

@@ -7,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from hcapsnet_ext import agreement, dynamic_routing, route_votes, softmax_coupling, squash, vote_transform
-from hcapsnet_ext.ops.dynamic import launch
 from hcapsnet_ext.runtime import binary
 from hcapsnet_ext.runtime.backend import MAX_CAPSULE_DIM
 
@@ -42,18 +41,6 @@ def valid_arguments(weight_shape=(5, 3, 2, 4), extras=True):
     return mode.seen
 
 
-@pytest.fixture
-def zeroed_state(monkeypatch):
-    """opcheck compares every output between two runs, and nothing writes the padding in a state."""
-    allocate = launch.empty_results
-
-    def allocate_zeroed(*arguments):
-        v, coupling, state = allocate(*arguments)
-        return v, coupling, state.zero_()
-
-    monkeypatch.setattr(launch, "empty_results", allocate_zeroed)
-
-
 @pytest.mark.parametrize(
     ("name", "variant"),
     [
@@ -68,7 +55,7 @@ def zeroed_state(monkeypatch):
     ],
     ids=str,
 )
-def test_opcheck(zeroed_state, name, variant):
+def test_opcheck(zeroed_results, name, variant):
     def leaf(key, value):
         if not isinstance(value, torch.Tensor):
             return value

@@ -105,10 +105,13 @@ def test_importing_needs_no_binary_and_loads_no_compiler():
 import sys, torch
 sys.modules["hcapsnet_ext._core"] = None
 import hcapsnet_ext
-print(hcapsnet_ext.RoutingCapsules(5, 4, 3, 2)(torch.ones(5, 4)).shape, "torch._dynamo" in sys.modules)
+v = hcapsnet_ext.RoutingCapsules(5, 4, 3, 2)(torch.ones(5, 4))
+print(v.shape, {"torch._dynamo", "torch.utils.flop_counter"} & set(sys.modules))
+from torch.utils.flop_counter import flop_registry
+assert torch.ops.hcapsnet.route in flop_registry
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stdout.strip() == "torch.Size([3, 2]) False"
+    assert done.stdout.strip() == "torch.Size([3, 2]) set()"
     assert "SlowPathWarning" in done.stderr and "not been built" in done.stderr
 
 
@@ -144,7 +147,7 @@ def test_diagnose_notices_wrong_results(monkeypatch):
     def run_with_the_wrong_weight(kernel, problem, *more):
         zeros = torch.zeros(2**16, device=more[0] if more[0] >= 0 else "cpu")
         if kernel == "route":
-            problem.weight = binary.pointer(zeros)
+            problem.weight = zeros.data_ptr(), problem.weight[1]
         run(kernel, problem, *more)
 
     monkeypatch.setattr(binary, "run", run_with_the_wrong_weight)
