@@ -7,7 +7,7 @@ from torch import Tensor
 from hcapsnet_ext import reference
 from hcapsnet_ext.ops import softmax as softmax_op
 from hcapsnet_ext.ops import squash as squash_op
-from hcapsnet_ext.ops.dynamic.call import Activation, Options, Tensors
+from hcapsnet_ext.ops.dynamic.call import Activation, Coupling, Detach, Rule, Tensors
 from hcapsnet_ext.ops.dynamic.entry import check_routing, check_vote_routing, route
 from hcapsnet_ext.ops.votes import blocks
 from hcapsnet_ext.ops.votes.checks import check_agreement, check_lengths, check_transform
@@ -27,13 +27,15 @@ def dynamic_routing(
     mask_after_softmax: bool = False,
     output_mask: Tensor | None = None,
     softmax_over: str = "outputs",
-    detach: bool = False,
+    detach: Detach = False,
     leaky: bool = False,
     activation: Activation = "squash",
     squash_k: float = 1.0,
     eps: float = 1e-7,
     return_coupling: bool = False,
     batch_mean: bool = False,
+    coupling: Coupling = None,
+    accumulate: bool = True,
     backend: str = "auto",
 ) -> Any:
     """Route input capsules u [..., I, D] through weight [I or 1, J or 1, E, D] to v [..., J, E].
@@ -46,19 +48,22 @@ def dynamic_routing(
         mask_after_softmax: masked inputs take part in the softmax, and lose their coupling after it.
         output_mask: bool [..., J]. An output marked False is left out of the softmax, and is zero.
         softmax_over: "outputs" or "inputs", the axis along which couplings sum to 1.
-        detach: cut the votes' gradient in every iteration but the last.
+        detach: cut the votes' gradient in every iteration but the last, or with "agreement", all gradient
+            through the agreement.
         leaky: add one zero logit to the softmax, as "none of the above".
         activation: "squash", "exponential", None to return the last sum as it is, or any function of the
             sums s [..., J, E], which makes the call run on the building blocks.
         squash_k, eps: see `squash`.
         return_coupling: return (v, c), with the last iteration's couplings c [..., I, J].
         batch_mean: move every sample's logits by the mean agreement of the batch.
+        coupling: any function of the logits [..., I, J], in place of the softmax.
+        accumulate: if False, the logits are the initial ones plus the last agreement alone.
         backend: "auto", "native" (raise rather than fall back) or "reference" (plain PyTorch).
     """
     tensors = Tensors(u, weight, bias, logits, input_mask, output_mask)
-    options = Options(
+    options = Rule(
         iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
-        return_coupling, batch_mean,
+        return_coupling, batch_mean, coupling, accumulate,
     )  # fmt: skip
     return route(tensors, check_routing(tensors, options), backend)
 
@@ -74,20 +79,22 @@ def route_votes(
     mask_after_softmax: bool = False,
     output_mask: Tensor | None = None,
     softmax_over: str = "outputs",
-    detach: bool = False,
+    detach: Detach = False,
     leaky: bool = False,
     activation: Activation = "squash",
     squash_k: float = 1.0,
     eps: float = 1e-7,
     return_coupling: bool = False,
     batch_mean: bool = False,
+    coupling: Coupling = None,
+    accumulate: bool = True,
     backend: str = "auto",
 ) -> Any:
     """Route precomputed votes [..., I, J, E] to v [..., J, E], with the options of `dynamic_routing`."""
     tensors = Tensors(votes, None, bias, logits, input_mask, output_mask)
-    options = Options(
+    options = Rule(
         iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
-        return_coupling, batch_mean,
+        return_coupling, batch_mean, coupling, accumulate,
     )  # fmt: skip
     return route(tensors, check_vote_routing(tensors, options), backend)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hcapsnet_ext.functional import dynamic_routing
 from hcapsnet_ext.layers.initialisation import TYPICAL_INPUTS, TYPICAL_OUTPUTS, default_std
 from hcapsnet_ext.layers.routed import RoutedLayer, checked_capsules, wants_coupling
-from hcapsnet_ext.ops.dynamic.call import Activation, Options, Tensors
+from hcapsnet_ext.ops.dynamic.call import Activation, Coupling, Detach, Rule, Tensors
 from hcapsnet_ext.ops.dynamic.checks import check_tensors, checked_options
 from hcapsnet_ext.runtime.checks import BACKENDS, check_choice, check_count, check_flag, check_non_negative
 from hcapsnet_ext.runtime.tracing import fx_leaf
@@ -37,7 +37,7 @@ class RoutingCapsules(RoutedLayer):
     leaky: bool
     activation: Activation
     squash_k: float
-    batch_mean = False  # for a layer that was pickled without one
+    coupling: Coupling
 
     def __init__(
         self,
@@ -52,13 +52,15 @@ class RoutingCapsules(RoutedLayer):
         share_weights: str | None = None,
         mask_after_softmax: bool = False,
         softmax_over: str = "outputs",
-        detach: bool = False,
+        detach: Detach = False,
         leaky: bool = False,
         activation: Activation = "squash",
         squash_k: float = 1.0,
         eps: float = 1e-7,
         return_coupling: bool = False,
         batch_mean: bool = False,
+        coupling: Coupling = None,
+        accumulate: bool = True,
         init_std: float | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
@@ -85,9 +87,9 @@ class RoutingCapsules(RoutedLayer):
         check_flag("bias", bias)
         check_flag("learn_logits", learn_logits)
         check_choice("backend", backend, BACKENDS)
-        options = Options(
+        options = Rule(
             iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
-            return_coupling, batch_mean,
+            return_coupling, batch_mean, coupling, accumulate,
         )  # fmt: skip
         if init_std is not None:
             check_non_negative("init_std", init_std)
@@ -109,6 +111,13 @@ class RoutingCapsules(RoutedLayer):
         self.register_parameter("bias", parameter(out_capsules, out_dim) if bias else None)
         self.register_parameter("logits", parameter(in_capsules, out_capsules) if learn_logits else None)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A layer that was pickled before an option existed gets that option's default."""
+        super().__setstate__(state)
+        for name, default in (("batch_mean", False), ("coupling", None), ("accumulate", True)):
+            if not hasattr(self, name):
+                setattr(self, name, default)
 
     def reset_parameters(self) -> None:
         """Draw new weights, and restart the bias and the learned logits."""
@@ -144,7 +153,7 @@ class RoutingCapsules(RoutedLayer):
     ) -> Any:
         """Route u. ``logits`` are added to any learned ones; ``return_coupling`` overrides the layer's."""
         u = checked_capsules(u, self.in_capsules, self.in_dim)
-        options = {name: getattr(self, name) for name in Options._fields}
+        options = {name: getattr(self, name) for name in Rule._fields}
         options["return_coupling"] = wants_coupling(return_coupling, self.return_coupling)
         return dynamic_routing(
             u,
@@ -159,7 +168,7 @@ class RoutingCapsules(RoutedLayer):
 
     @property
     def ignores_zero_inputs(self) -> bool:
-        return self.softmax_over == "outputs"
+        return self.softmax_over == "outputs" and self.coupling is None
 
     @classmethod
     def _options_for(cls, parameters: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -11,6 +11,9 @@ from hcapsnet_ext.reference.blocks import leaky_softmax, squash, stored_votes
 from hcapsnet_ext.runtime.checks import SOFTMAX_AXES
 from hcapsnet_ext.runtime.precision import result_dtype, widen
 
+# What a coupling function sees of a masked pair. With -inf, a learned temperature's gradient would be NaN.
+MASKED_LOGIT = -1e9
+
 
 def dynamic_routing(
     u: Tensor,
@@ -45,13 +48,15 @@ def route_votes(
     mask_after_softmax: bool = False,
     output_mask: Tensor | None = None,
     softmax_over: str = "outputs",
-    detach: bool = False,
+    detach: bool | str = False,
     leaky: bool = False,
     activation: str | Callable[[Tensor], Tensor] | None = "squash",
     squash_k: float = 1.0,
     eps: float = 1e-7,
     return_coupling: bool = False,
     batch_mean: bool = False,
+    coupling: Callable[[Tensor], Tensor] | None = None,
+    accumulate: bool = True,
     dtype: torch.dtype | None = None,
 ) -> Any:
     """Route votes by agreement. Returns v, or (v, last coupling) with ``return_coupling``, in ``dtype``."""
@@ -59,20 +64,25 @@ def route_votes(
     may_be_empty = any(given is not None for given in (logits, input_mask, output_mask))
     zeros = torch.zeros_like(votes[..., 0])
     logits = zeros if logits is None else zeros + logits
-    if input_mask is not None and not mask_after_softmax:
-        votes = torch.where(input_mask[..., None, None], votes, 0)
-        logits = torch.where(input_mask[..., None], logits, -math.inf)
+    early_mask = None if mask_after_softmax else input_mask
+    if early_mask is not None:
+        votes = torch.where(early_mask[..., None, None], votes, 0)
+        logits = torch.where(early_mask[..., None], logits, -math.inf)
     if output_mask is not None:
         votes = torch.where(output_mask[..., None, :, None], votes, 0)
         logits = torch.where(output_mask[..., None, :], logits, -math.inf)
+    initial = logits
 
     for iteration in range(iterations):
         last = iteration == iterations - 1
         current_votes = votes.detach() if detach and not last else votes
-        coupling = leaky_softmax(logits, SOFTMAX_AXES[softmax_over], leaky, may_be_empty)
+        if coupling is None:
+            c = leaky_softmax(logits, SOFTMAX_AXES[softmax_over], leaky, may_be_empty)
+        else:
+            c = coupled_by_function(coupling, logits, early_mask, output_mask)
         if input_mask is not None:
-            coupling = torch.where(input_mask[..., None], coupling, 0)
-        s = (coupling[..., None] * current_votes).sum(-3)
+            c = torch.where(input_mask[..., None], c, 0)
+        s = (c[..., None] * current_votes).sum(-3)
         if bias is not None:
             s = s + bias
         if output_mask is not None:
@@ -85,22 +95,49 @@ def route_votes(
             v = squash(s, activation=activation or "squash", squash_k=squash_k, eps=eps)
         if not last:
             agreement = (current_votes * v[..., None, :, :]).sum(-1)
-            logits = logits + (_batch_mean(agreement) if batch_mean else agreement)
-    return (v.to(dtype), coupling.to(dtype)) if return_coupling else v.to(dtype)
+            if detach == "agreement":
+                agreement = agreement.detach()
+            logits = (logits if accumulate else initial) + (
+                _batch_mean(agreement) if batch_mean else agreement
+            )
+    return (v.to(dtype), c.to(dtype)) if return_coupling else v.to(dtype)
 
 
 def activated_by_function(
     function: Callable[[Tensor], Tensor], s: Tensor, output_mask: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """A user's activation sees s in the dtype of the results, and masked outputs stay zero."""
-    v = function(s.to(dtype))
-    if not isinstance(v, Tensor) or v.shape != s.shape:
-        got = list(v.shape) if isinstance(v, Tensor) else type(v).__name__
-        raise ValueError(
-            f"activation must return a tensor of its argument's shape {list(s.shape)}, got {got}"
-        )
-    v = v.to(s.dtype)
+    v = _checked_result("activation", function(s.to(dtype)), s)
     return v if output_mask is None else torch.where(output_mask[..., None], v, 0)
+
+
+def coupled_by_function(
+    function: Callable[[Tensor], Tensor],
+    logits: Tensor,
+    input_mask: Tensor | None,
+    output_mask: Tensor | None,
+) -> Tensor:
+    """A user's coupling function sees masked pairs as MASKED_LOGIT, and their couplings stay zero."""
+    kept = None if input_mask is None else input_mask[..., None]
+    if output_mask is not None:
+        kept = output_mask[..., None, :] if kept is None else kept & output_mask[..., None, :]
+    # A copy, since the function may work in place.
+    seen = (
+        logits.clone(memory_format=torch.contiguous_format)
+        if kept is None
+        else torch.where(kept, logits, MASKED_LOGIT)
+    )
+    c = _checked_result("coupling", function(seen), logits)
+    return c if kept is None else torch.where(kept, c, 0)
+
+
+def _checked_result(name: str, result: Any, argument: Tensor) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape != argument.shape:
+        got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise ValueError(
+            f"{name} must return a tensor of its argument's shape {list(argument.shape)}, got {got}"
+        )
+    return result.to(argument.dtype)
 
 
 def _batch_mean(plane: Tensor) -> Tensor:

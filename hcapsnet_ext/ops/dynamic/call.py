@@ -1,7 +1,7 @@
 """The records that describe one call of dynamic routing."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from hcapsnet_ext.ops.votes.checks import Sizes
 from hcapsnet_ext.runtime import binary
 
 Activation = str | Callable[[Tensor], Tensor] | None
+Coupling = Callable[[Tensor], Tensor] | None
+Detach = bool | Literal["agreement"]
 
 
 class Tensors(NamedTuple):
@@ -25,8 +27,25 @@ DIFFERENTIABLE = ("u", "weight", "bias", "logits")
 PER_SAMPLE = ("u", "logits", "input_mask", "output_mask")
 
 
+class Rule(NamedTuple):
+    """All the options of `dynamic_routing`. The first ten are those of `Options`."""
+
+    iterations: int
+    softmax_over: str
+    mask_after_softmax: bool
+    detach: Detach
+    leaky: bool
+    activation: Activation
+    squash_k: float
+    eps: float
+    return_coupling: bool
+    batch_mean: bool
+    coupling: Coupling = None
+    accumulate: bool = True
+
+
 class Options(NamedTuple):
-    """The options of `dynamic_routing`. Each is also an argument in both operators' schemas."""
+    """The options that the fused kernels take. Each is also an argument in both operators' schemas."""
 
     iterations: int
     softmax_over: str

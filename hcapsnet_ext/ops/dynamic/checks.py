@@ -5,13 +5,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from hcapsnet_ext.ops.dynamic.call import Call, Options, Tensors
+from hcapsnet_ext.ops.dynamic.call import Call, Options, Rule, Tensors
 from hcapsnet_ext.ops.votes.checks import Sizes, check_plane, check_votes, with_outputs_of
 from hcapsnet_ext.runtime import binary, checks
 from hcapsnet_ext.runtime.checks import ACTIVATIONS, SOFTMAX_AXES, check_choice, expect, kernel_dtypes
 from hcapsnet_ext.runtime.precision import arithmetic
 
-_FLAGS = tuple(name for name, kind in Options.__annotations__.items() if kind is bool)
+_FLAGS = tuple(name for name, kind in Rule.__annotations__.items() if kind is bool)
 
 
 def check_tensors(tensors: Tensors) -> Sizes:
@@ -45,7 +45,7 @@ def _check_extras(tensors: Tensors, sizes: Sizes, name: str) -> Sizes:
     return sizes
 
 
-def checked_options(options: Options) -> Options:
+def checked_options(options: Rule) -> Rule:
     """The options as plain Python values, since numpy's would break a compiled graph."""
     checks.check_iterations(options.iterations)
     check_choice("softmax_over", options.softmax_over, tuple(SOFTMAX_AXES))
@@ -53,12 +53,36 @@ def checked_options(options: Options) -> Options:
         check_choice("activation", options.activation, (*ACTIVATIONS, None))
     checks.check_non_negative("squash_k", options.squash_k)
     checks.check_non_negative("eps", options.eps)
-    plain: dict[str, Any] = dict(zip(Options._fields, options, strict=True))
+    plain: dict[str, Any] = dict(zip(Rule._fields, options, strict=True))
+    if isinstance(options.detach, str):
+        check_choice("detach", options.detach, (False, True, "agreement"))
+    else:
+        checks.check_flag("detach", options.detach)
+        plain["detach"] = bool(options.detach)
     plain.update(iterations=int(options.iterations), squash_k=float(options.squash_k), eps=float(options.eps))
     for name in _FLAGS:
         checks.check_flag(name, plain[name])
         plain[name] = bool(plain[name])
-    return Options(**plain)
+    if options.coupling is not None:
+        if not callable(options.coupling):
+            raise TypeError(f"coupling must be a function of the logits or None, got {options.coupling!r}")
+        if options.leaky or options.softmax_over != "outputs":
+            raise ValueError(
+                "coupling replaces the softmax, so it cannot be given with leaky or softmax_over"
+            )
+    return Rule(**plain)
+
+
+def kernel_options(tensors: Tensors, rule: Rule) -> Options | None:
+    """The fused kernels' options for the same results and gradients, if there are any."""
+    if rule.coupling is not None or callable(rule.activation):
+        return None
+    if not rule.accumulate and rule.iterations > 2:  # until then there is one agreement at most
+        return None
+    # Only a bias or logits can tell a detached agreement from detached votes.
+    if rule.detach == "agreement" and (tensors.bias is not None or tensors.logits is not None):
+        return None
+    return Options._make(rule[: len(Options._fields)])._replace(detach=bool(rule.detach))
 
 
 def fuses_batch_mean(tensors: Tensors, options: Options) -> bool:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from hcapsnet_ext.ops import softmax, squash
-from hcapsnet_ext.ops.dynamic.call import Options, Tensors
+from hcapsnet_ext.ops.dynamic.call import Rule, Tensors
 from hcapsnet_ext.ops.votes import blocks
 from hcapsnet_ext.ops.votes.checks import Sizes
-from hcapsnet_ext.reference.dynamic import activated_by_function
+from hcapsnet_ext.reference.dynamic import activated_by_function, coupled_by_function
 from hcapsnet_ext.runtime.checks import SOFTMAX_AXES
 from hcapsnet_ext.runtime.precision import widen
 
 
-def route(tensors: Tensors, options: Options, sizes: Sizes, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def route(tensors: Tensors, options: Rule, sizes: Sizes, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """v, and the last coupling in the type of the arithmetic, which may lack the batch axes."""
     u, weight, bias, logits, input_mask, output_mask = tensors
     early_mask = None if options.mask_after_softmax else input_mask
@@ -25,13 +25,17 @@ def route(tensors: Tensors, options: Options, sizes: Sizes, dtype: torch.dtype) 
         u = torch.where(output_mask[..., None, :, None], u, 0)
     of_softmax = softmax.Options(SOFTMAX_AXES[options.softmax_over], options.leaky)
     pairs = u.new_zeros(sizes.in_capsules, sizes.out_capsules)
-    logits = pairs if logits is None else pairs + logits
+    logits = initial = pairs if logits is None else pairs + logits
 
     for iteration in range(options.iterations):
         last = iteration == options.iterations - 1
         is_cut = options.detach and not last
         votes = (u.detach() if is_cut else u, weight.detach() if is_cut and weight is not None else weight)
-        coupling = softmax.softmax_coupling(logits, early_mask, output_mask, of_softmax)
+        if options.coupling is None:
+            coupling = softmax.softmax_coupling(logits, early_mask, output_mask, of_softmax)
+        else:
+            of_samples = logits.expand(*sizes.batch, *pairs.shape)
+            coupling = coupled_by_function(options.coupling, of_samples, early_mask, output_mask)
         if input_mask is not None and options.mask_after_softmax:
             coupling = torch.where(input_mask[..., None], coupling, 0)
         s = _transform(*votes, coupling, sizes)
@@ -48,7 +52,10 @@ def route(tensors: Tensors, options: Options, sizes: Sizes, dtype: torch.dtype) 
                 s, squash.Options(options.activation or "squash", options.squash_k, options.eps, -1)
             )
         if not last:
-            logits = logits + _agreement(*votes, v, sizes, options.batch_mean)
+            v = v.detach() if options.detach == "agreement" else v
+            logits = (logits if options.accumulate else initial) + _agreement(
+                *votes, v, sizes, options.batch_mean
+            )
     return v.to(dtype), coupling
 
 

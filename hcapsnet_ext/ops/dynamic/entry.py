@@ -6,12 +6,13 @@ import torch
 
 from hcapsnet_ext import reference
 from hcapsnet_ext.ops.dynamic import composed, operator
-from hcapsnet_ext.ops.dynamic.call import Options, Pass, Tensors
+from hcapsnet_ext.ops.dynamic.call import Options, Pass, Rule, Tensors
 from hcapsnet_ext.ops.dynamic.checks import (
     check_given_votes,
     check_tensors,
     checked_options,
     fuses_batch_mean,
+    kernel_options,
 )
 from hcapsnet_ext.ops.votes.blocks import flattened
 from hcapsnet_ext.ops.votes.checks import Sizes
@@ -25,45 +26,46 @@ class Checked(NamedTuple):
     """What follows from a call's shapes and options."""
 
     sizes: Sizes
-    options: Options
+    options: Rule
     dtype: torch.dtype  # of the results
     too_large: str
-    is_fused: bool
+    fused: Options | None  # None if the fused kernels cannot run the call
     is_stored: bool  # in a program that may be moved to another device, and mostly serves inference
 
 
 @cache.by_shapes
-def check_routing(tensors: Tensors, options: Options) -> Checked:
+def check_routing(tensors: Tensors, options: Rule) -> Checked:
     return _checked(tensors, check_tensors(tensors), options)
 
 
 @cache.by_shapes
-def check_vote_routing(tensors: Tensors, options: Options) -> Checked:
+def check_vote_routing(tensors: Tensors, options: Rule) -> Checked:
     return _checked(tensors, check_given_votes(tensors), options)
 
 
-def _checked(tensors: Tensors, sizes: Sizes, options: Options) -> Checked:
+def _checked(tensors: Tensors, sizes: Sizes, options: Rule) -> Checked:
     options, is_stored = checked_options(options), is_making_a_program()
     too_large = unsupported_size(sizes.in_capsules, sizes.out_capsules, sizes.in_dim, sizes.out_dim)
-    has_kernel = not options.batch_mean or (not is_stored and fuses_batch_mean(tensors, options))
-    is_fused = has_kernel and not callable(options.activation)
-    return Checked(sizes, options, result_dtype(tensors.u), too_large, is_fused, is_stored)
+    fused = kernel_options(tensors, options)
+    if fused is not None and fused.batch_mean and (is_stored or not fuses_batch_mean(tensors, fused)):
+        fused = None
+    return Checked(sizes, options, result_dtype(tensors.u), too_large, fused, is_stored)
 
 
 def route(tensors: Tensors, checked: Checked, backend: str) -> Any:
     """v, or (v, coupling)."""
-    sizes, options, dtype, too_large, is_fused, is_stored = checked
+    sizes, options, dtype, too_large, fused, is_stored = checked
     if not runs_natively(tensors.u, backend, too_large):
         return _run_reference(tensors, options)
     batch, inputs, _, outputs, out_dim = sizes
-    if not is_fused:
+    if fused is None:
         v, coupling = composed.route(tensors, options, sizes, dtype)
         if not options.return_coupling:
             return v
         return v, coupling.expand(*batch, inputs, outputs).to(dtype).contiguous()
 
-    kept = Pass(dtype, False, True) if is_stored else operator.pass_for_autograd(tensors, options, dtype)
-    v, coupling = operator.forward(_canonical(tensors, sizes), options, kept)
+    kept = Pass(dtype, False, True) if is_stored else operator.pass_for_autograd(tensors, fused, dtype)
+    v, coupling = operator.forward(_canonical(tensors, sizes), fused, kept)
     if len(batch) != 1:
         v = v.view(*batch, outputs, out_dim)
         coupling = coupling.view(*batch, inputs, outputs) if options.return_coupling else coupling
@@ -87,10 +89,10 @@ def _canonical(tensors: Tensors, sizes: Sizes) -> Tensors:
     )
 
 
-def _run_reference(tensors: Tensors, options: Options) -> Any:
+def _run_reference(tensors: Tensors, options: Rule) -> Any:
     u, weight, *extras = tensors
     keywords: dict[str, Any] = dict(
-        zip((*Tensors._fields[2:], *Options._fields), (*extras, *options), strict=True)
+        zip((*Tensors._fields[2:], *Rule._fields), (*extras, *options), strict=True)
     )
     return (
         reference.route_votes(u, **keywords)

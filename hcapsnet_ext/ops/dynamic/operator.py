@@ -14,6 +14,7 @@ from hcapsnet_ext.ops.dynamic.call import (
     Call,
     Options,
     Pass,
+    Rule,
     Tensors,
     Wants,
 )
@@ -60,7 +61,7 @@ def _second_derivative(
 
     def replay(*varied: Tensor) -> tuple[Tensor, ...]:
         tensors = call.tensors._replace(**dict(zip(inputs, varied, strict=True)))
-        v, coupling = composed.route(tensors, options, call.sizes(), call.dtype)
+        v, coupling = composed.route(tensors, Rule(*options), call.sizes(), call.dtype)
         return (v,) if grad_coupling is None else (v, coupling.expand_as(grad_coupling).to(call.dtype))
 
     places = [list(inputs).index(name) for name in reached]

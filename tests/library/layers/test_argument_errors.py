@@ -45,7 +45,7 @@ BAD_OPTIONS = [
     ("squash_k", -1, ValueError),
     ("eps", math.nan, ValueError),
     ("eps", "1e-7", TypeError),
-    ("detach", "no", TypeError),
+    ("detach", "no", ValueError),
     ("leaky", None, TypeError),
     ("mask_after_softmax", ones(2, 5).bool(), TypeError),
     ("return_coupling", 2, TypeError),
