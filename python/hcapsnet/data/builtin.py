@@ -107,27 +107,12 @@ def _installed_or_downloaded(name: str, kind: str) -> tuple[Path, Arrays]:
         # One process downloads, and the others wait for whole files. A read-only cache needs no lock.
         with contextlib.suppress(OSError):
             held.enter_context(FileLock(cache / f".{kind}.lock"))
-        return _cached_or_downloaded(name, kind, cache)
+        if arrays := _read(kind, cache) or _download(name, kind, cache):
+            return cache, arrays
+    raise UsageError(f"the download left no {name} in {cache}. {_other_ways(name, kind)}")
 
 
-def _cached_or_downloaded(name: str, kind: str, cache: Path) -> tuple[Path, Arrays]:
-    if arrays := _read(kind, cache):
-        return cache, arrays
-
-    advice = f"Fetch it another way, and pass --data-dir with a folder that holds {_expected_files(kind)}"
-    if name == "fashion-mnist":
-        advice += "; or install Debian's or Ubuntu's package dataset-fashion-mnist"
-    try:
-        _download(kind, cache)
-    except (OSError, RuntimeError, HTTPException, EOFError) as error:
-        reason = str(error).strip().splitlines() or [type(error).__name__]
-        raise UsageError(f"could not download {name} ({reason[-1]}). {advice}") from error
-    if arrays := _read(kind, cache):
-        return cache, arrays
-    raise UsageError(f"the download left no {name} in {cache}. {advice}")
-
-
-def _download(kind: str, cache: Path) -> None:
+def _download(name: str, kind: str, cache: Path) -> Arrays | None:
     from torchvision import datasets
 
     # torchvision sets no timeout, so a firewall that drops packets would hang the command.
@@ -136,8 +121,19 @@ def _download(kind: str, cache: Path) -> None:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             getattr(datasets, kind)(cache, download=True)
+    except (OSError, RuntimeError, HTTPException, EOFError) as error:
+        reason = str(error).strip().splitlines() or [type(error).__name__]
+        raise UsageError(f"could not download {name} ({reason[-1]}). {_other_ways(name, kind)}") from error
     finally:
         socket.setdefaulttimeout(previous)
+    return _read(kind, cache)
+
+
+def _other_ways(name: str, kind: str) -> str:
+    package = "; or install Debian's or Ubuntu's package dataset-fashion-mnist" * (name == "fashion-mnist")
+    return (
+        f"Fetch it another way, and pass --data-dir with a folder that holds {_expected_files(kind)}{package}"
+    )
 
 
 def _expected_files(kind: str) -> str:

@@ -236,9 +236,8 @@ def _given_hierarchy(options: DataOptions) -> tuple[Hierarchy | None, tuple[str,
         return None, ()
     table = read_paths(Path(options.hierarchy), options)
     rows = [row.cells for row in table.rows]
-    given = Hierarchy.from_rows(
-        table.level_names(), rows, repeated_names=options.repeated_names or "distinct"
-    )
+    given = sorted_hierarchy(table.level_names(), rows, options.repeated_names)
+    # Once more, since a row that stops at a shared class has only now become whole paths.
     return sorted_hierarchy(given.level_names, given.name_rows(), options.repeated_names), table.notes
 
 

@@ -17,29 +17,20 @@ Arrays = dict[str, tuple[np.ndarray, np.ndarray]]  # by split: uint8 [N, C, H, W
 
 def read_idx_folder(folder: Path) -> Arrays | None:
     """Both splits, or None unless the folder holds all four files."""
-    files = {
-        split: (
-            _find(folder, f"{prefix}-images", "idx3-ubyte"),
-            _find(folder, f"{prefix}-labels", "idx1-ubyte"),
-        )
-        for split, prefix in _PREFIXES.items()
-    }
-    found = {split: (images, labels) for split, (images, labels) in files.items() if images and labels}
-    if len(found) < len(files):
-        return None
     arrays = {}
-    for split, (image_file, label_file) in found.items():
+    for split, prefix in _PREFIXES.items():
+        # Some unpacking tools name the file train-images.idx3-ubyte.
+        image_file, label_file = (
+            next(filter(Path.is_file, sorted(folder.glob(f"{prefix}-{kind}-ubyte*"))), None)
+            for kind in ("images[-.]idx3", "labels[-.]idx1")
+        )
+        if not (image_file and label_file):
+            return None
         images, labels = _read(image_file, dimensions=3), _read(label_file, dimensions=1)
         if len(images) != len(labels):
             raise UsageError(f"{image_file} holds {len(images)} images but {label_file} {len(labels)} labels")
         arrays[split] = images[:, None], labels
     return arrays
-
-
-def _find(folder: Path, stem: str, kind: str) -> Path | None:
-    # Some unpacking tools name the file train-images.idx3-ubyte.
-    candidates = (folder / f"{stem}{joint}{kind}{suffix}" for suffix in ("", ".gz") for joint in "-.")
-    return next((path for path in candidates if path.is_file()), None)
 
 
 def _read(path: Path, dimensions: int) -> np.ndarray:
@@ -51,8 +42,7 @@ def _read(path: Path, dimensions: int) -> np.ndarray:
         raise UsageError(f"cannot read {path}: {error}") from error
     start = 4 + 4 * dimensions
     if len(raw) < start or raw[:4] != bytes([0, 0, 8, dimensions]):
-        kind = "images" if dimensions == 3 else "labels"
-        raise UsageError(f"{path} is not an IDX file of {kind}")
+        raise UsageError(f"{path} is not an IDX file of {'images' if dimensions == 3 else 'labels'}")
     shape = np.frombuffer(raw, ">u4", dimensions, offset=4).tolist()
     if len(raw) - start != math.prod(shape):
         raise UsageError(

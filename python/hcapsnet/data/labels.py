@@ -39,7 +39,8 @@ def label_for(
     if not found:
         raise UsageError(f"unknown label {text!r}{_hint(given[-1][1], hierarchy) if hints else ''}")
     if len(found) > 1:
-        choices = some_of([repr(_path_text(hierarchy, node)) for node in found], " or ")
+        parents = (hierarchy.names_of(hierarchy.lineage(*node))[:-1] for node in found)
+        choices = some_of([repr("/".join([*above, given[-1][1]])) for above in parents], " or ")
         raise UsageError(f"ambiguous label {text!r}, which could be {choices}")
     return hierarchy.lineage(*found[0])
 
@@ -78,9 +79,3 @@ def _hint(name: str, hierarchy: Hierarchy) -> str:
     by_lower_case = {other.lower(): other for other in known}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75)
     return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""
-
-
-def _path_text(hierarchy: Hierarchy, node: Node) -> str:
-    level, index = node
-    row = hierarchy.name_rows()[[path[level] for path in hierarchy.paths].index(index)]
-    return "/".join(row[: level + 1])

@@ -47,7 +47,6 @@ class Problem(NamedTuple):
 
     names: Sequence[str]
     why: str
-    advice: str = ""
 
     def __str__(self) -> str:
         return f"{some_of(self.names)}: {self.why}"
@@ -92,8 +91,8 @@ def label_entries(entries: Sequence[Entry], hierarchy: Hierarchy, *, by_position
             samples.append(Sample(name, source, labels[class_names], split, group))
         else:
             has_gap = by_position and not _is_path(class_names) and any(class_names)
-            refused[refusals[class_names], SETTLE_GAPS if has_gap else ""].append(name)
-    listing = Listing(hierarchy, samples, tuple(Problem(names, *why) for why, names in refused.items()))
+            refused[refusals[class_names] + f". {SETTLE_GAPS}" * has_gap].append(name)
+    listing = Listing(hierarchy, samples, tuple(Problem(names, why) for why, names in refused.items()))
     if extra:
         above = sorted({"/".join(names[:extra]) for names in rows})
         return listing.noting(f"Above the hierarchy's top level, and ignored: {some_of(above)}.")
@@ -116,9 +115,12 @@ def look_up(
     refusals: dict[tuple[str, ...], str] = {}
     for names in rows:
         try:
-            hints = len(refusals) < _LABELS_WITH_A_HINT
             labels[names] = label_for(
-                hierarchy, names[start:], by_position=by_position, nested=nested, hints=hints
+                hierarchy,
+                names[start:],
+                by_position=by_position,
+                nested=nested,
+                hints=len(refusals) < _LABELS_WITH_A_HINT,
             )
         except UsageError as error:
             refusals[names] = str(error)
@@ -126,5 +128,5 @@ def look_up(
 
 
 def _is_path(names: Sequence[str]) -> bool:
-    filled = sum(map(bool, names))
-    return filled > 0 and all(names[:filled])
+    """Whether there is a name, and no empty cell before one."""
+    return any(names) and all(names[: sum(map(bool, names))])

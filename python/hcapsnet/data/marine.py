@@ -21,25 +21,18 @@ _EXPECTED = (
 def list_marine_tree(options: DataOptions, hierarchy: Hierarchy | None) -> Listing:
     """The combined temperate and tropical set, with the hierarchy that its first levels spell out."""
     depth = options.marine_depth
-    if options.data_dir is None:
-        raise UsageError(f"marine-tree cannot be fetched automatically. {_EXPECTED}")
-    root = Path(options.data_dir)
-    if not (root / "marine_images").is_dir():
-        raise UsageError(f"{root} has no marine_images/. {_EXPECTED}")
+    root = Path(options.data_dir or ".")
+    if options.data_dir is None or not (root / "marine_images").is_dir():
+        raise UsageError(f"marine-tree needs a --data-dir that holds marine_images/. {_EXPECTED}")
 
     entries = []
     for split in ("train", "test"):
-        table = read_table(_label_file(root, split), options.for_manifest())
+        # The dataset's code says "comb" and its README "comp".
+        if not (file := min(root.glob(f"{split}_labels_com[bp].csv"), default=None)):
+            raise UsageError(f"{root} has no {split}_labels_comb.csv. {_EXPECTED}")
+        table = read_table(file, options.for_manifest())
         labels = table.class_names([f"label_level_{level}" for level in range(depth)])
         for name, row in zip(image_names(table, "fname"), labels.rows, strict=True):
             entries.append(Entry(name, root / "marine_images" / name, row.cells, split))
     hierarchy = hierarchy or spell_out_hierarchy(entries, default_level_names(depth))
     return replace(label_entries(entries, hierarchy, by_position=True), val_fraction=_VAL_FRACTION)
-
-
-def _label_file(root: Path, split: str) -> Path:
-    # The dataset's code says "comb" and its README "comp".
-    for path in (root / f"{split}_labels_comb.csv", root / f"{split}_labels_comp.csv"):
-        if path.is_file():
-            return path
-    raise UsageError(f"{root} has no {split}_labels_comb.csv. {_EXPECTED}")

@@ -10,10 +10,10 @@ import numpy as np
 
 from hcapsnet.data import DataOptions, Dataset, Split, load_dataset, load_test_split
 from hcapsnet.data.dataset import list_data
-from hcapsnet.data.listing import Listing, Sample
-from hcapsnet.data.loading import load_parts, load_samples, progress_bar
-from hcapsnet.data.record import ImageRecord, is_among, no_digests, pair_off
-from hcapsnet.data.sampling import at_most, divide
+from hcapsnet.data.listing import Sample
+from hcapsnet.data.loading import load_parts
+from hcapsnet.data.record import ImageRecord, digest, is_among, no_digests, pair_off
+from hcapsnet.data.sampling import divide
 from hcapsnet.errors import UsageError, notice
 from hcapsnet.formatting import counted, some_of
 from hcapsnet.hierarchy import Hierarchy
@@ -94,36 +94,34 @@ def _own_test_images(config: RunConfig, record: ImageRecord, data: Data, options
     source, listing = list_data(data, options, config.hierarchy)
     parts, listing, is_drawn = divide(listing, options)
 
-    def load(samples: list[Sample]) -> TestImages:
+    def load(samples: list[Sample], options: DataOptions) -> TestImages:
         splits, skipped = load_parts(source, listing, {"test": samples}, config.image_shape, options)
         return splits["test"], skipped
 
-    split, skipped = load(parts["test"])
-    limit = options.test_limit or np.inf
-    paired = pair_off(split.digests, record.test)
-    found, expected = int(paired.sum()), min(len(record.test), limit)
-    if not (paired | is_among(split.digests, record.seen())).all() or (is_drawn and found < expected):
-        whole = divide(listing, replace(options, test_limit=None)).parts["test"]
-        samples, digests = _digests([*parts["test"], *whole, *listing.samples], listing, config, options)
-        chosen = pair_off(digests, record.test) & (is_drawn or _is_in(samples, whole))
-        found = int(chosen.sum())
-        wants_more = limit > (config.data.options.test_limit or np.inf) if is_drawn else found < limit
-        others = _is_in(samples, parts["test"]) & ~chosen & wants_more
-        if not is_among(np.concatenate([record.train, record.val]), digests).all():
-            doubtful = others & ~is_among(digests, record.seen())
-            others &= ~doubtful
-            if names := [sample.name for sample in compress(samples, doubtful)]:
+    split, skipped = load(parts["test"], options)
+    limit, all_tests = options.test_limit or np.inf, counted(len(record.test), "test image")
+    chosen, expected = pair_off(split.digests, record.test), min(len(record.test), limit)
+    if not (chosen | is_among(split.digests, record.seen())).all() or (is_drawn and chosen.sum() < expected):
+        # The files have changed, so look through them all: today's test split first, the rest shuffled.
+        rest = sorted(listing.samples, key=lambda s: (s.split != "test", digest(os.fsencode(s.name))))
+        every, _ = load([*dict.fromkeys(parts["test"] + rest)], replace(options, skip_bad=True, memory_gb=0))
+        chosen, is_seen = pair_off(every.digests, record.test), is_among(every.digests, record.seen())
+        wants_more = limit > ((config.data.options.test_limit or np.inf) if is_drawn else chosen.sum())
+        seen_groups = set(compress(every.groups, is_seen)) - {None}
+        others = (np.arange(len(every)) < len(split)) & ~chosen & wants_more
+        others &= [group not in seen_groups for group in every.groups]
+        if not is_among(np.concatenate([record.train, record.val]), every.digests).all():
+            if names := every.names_where(others & ~is_seen):
                 skipped += (
                     f"{counted(len(names), 'image')} that may be training images in another form, since "
                     f"some of those have changed or gone: {some_of(names)}",
                 )
-        if not (kept := list(compress(samples, chosen | others))):
-            count = counted(len(record.test), "test image")
-            raise UsageError(f"none of the run's {count} is in {source}; {_ALLOW_SEEN}")
-        split, _ = load(at_most(kept, options.test_limit, f"{options.split_seed}/limit"))
-    if found < expected:
-        count = counted(len(record.test), "test image")
-        skipped += (f"{len(record.test) - found:,} of the run's {count}: changed or gone",)
+            others &= is_seen
+        kept = chosen | others
+        if not (split := every.where(kept & (kept.cumsum() <= limit))):
+            raise UsageError(f"none of the run's {all_tests} is in {source}; {_ALLOW_SEEN}")
+    if chosen.sum() < expected:
+        skipped += (f"{len(record.test) - chosen.sum():,} of the run's {all_tests}: changed or gone",)
     return split, skipped
 
 
@@ -141,18 +139,3 @@ def _without_seen(
     names = split.names_where(is_seen)
     line = f"{counted(len(names), 'image')} that the run was trained or validated on: {some_of(names)}"
     return split.where(~is_seen), (line,) if names else ()
-
-
-def _digests(
-    samples: list[Sample], listing: Listing, config: RunConfig, options: DataOptions
-) -> tuple[list[Sample], np.ndarray]:
-    """Each readable sample once, and its digests."""
-    samples = list(dict.fromkeys(samples))
-    with progress_bar(len(samples)) as progress:
-        loaded = load_samples(listing, samples, config.image_shape, options, False, progress)
-    return loaded.samples, loaded.digests
-
-
-def _is_in(samples: list[Sample], part: list[Sample]) -> np.ndarray:
-    members = set(part)
-    return np.array([sample in members for sample in samples], bool)

@@ -23,22 +23,21 @@ def parent_column(table: Table, options: TableOptions) -> str | None:
     """The column of parents, if each row names one class and the class above it."""
     if options.parent_column is not None:
         return column_name(options.parent_column)
-    if options.levels:
-        return None
     parent = next(filter(_PARENT_NAME.fullmatch, table.header), None)
     others = [name for name in table.header if name != parent]
-    if parent is None or not others:
+    if options.levels or parent is None or not others:
         return None
     key = _key_column(table, parent)
-    if key and ID_NAME.fullmatch(key) and len(others) > 1:
-        return parent
     child, *more = likely_levels(table, others).header
-    if more:
-        return parent if key and not _are_numbers(table.column(key)) else None
+    if more or (key and ID_NAME.fullmatch(key) and len(others) > 1):
+        return parent if key and (ID_NAME.fullmatch(key) or not _are_numbers(table.column(key))) else None
     # Where no parent has a row of its own, `parent,child` is two levels like any others.
-    both = _in_both_columns(table.class_names([parent, child]))
     comes_last = table.header.index(parent) > table.header.index(child)
-    return parent if comes_last or (both and not _are_numbers(both)) else None
+    return (
+        parent
+        if comes_last or not _are_numbers(_in_both_columns(table.class_names([parent, child])))
+        else None
+    )
 
 
 def paths_from_parents(table: Table, parent: str, options: TableOptions) -> Table:
@@ -68,9 +67,7 @@ def paths_from_parents(table: Table, parent: str, options: TableOptions) -> Tabl
 
 def checked_for_parents(levels: Table) -> Table:
     """Two columns in which classes come back as groups may be a list of parents and children."""
-    if len(levels.header) != 2:
-        return levels
-    both = _in_both_columns(levels)
+    both = _in_both_columns(levels) if len(levels.header) == 2 else []
     if not both or all(map(LEVEL_NAME.fullmatch, levels.header)):
         return levels
     left, right = (set(levels.column(name)) - {""} for name in levels.header)
@@ -101,14 +98,14 @@ def _are_numbers(names: Sequence[str]) -> bool:
 def _key_column(table: Table, parent: str) -> str | None:
     """The column in which the most parents have a row of their own."""
     parents = table.column(parent)
-    found = {}
-    for name in table.header:
-        cells = table.column(name) if name != parent else []
-        found[name] = len(
-            {cell for cell, above in zip(cells, parents, strict=False) if cell and cell != above} & {*parents}
+    found = {
+        name: len(
+            {cell for cell, above in zip(table.column(name), parents, strict=True) if cell and cell != above}
+            & {*parents}
         )
-    best = max(found, key=found.__getitem__)
-    return best if found[best] else None
+        for name in table.header
+    }
+    return max(found, key=found.__getitem__) if any(found.values()) else None
 
 
 def _class_column(table: Table, parent: str, key: str | None, levels: Sequence[str] | None) -> str:
