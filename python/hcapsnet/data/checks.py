@@ -13,17 +13,20 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 _LIST = re.compile(r"""[\[({]\s*(['"].*['"]|\d+)\s*,\s*(['"].*['"]|\d+).*[\])}]""")
 
 
-def doubts_about_classes(hierarchy: Hierarchy) -> Iterator[str]:
-    """Signs that one class is spelt in two ways, or that a name stands for several classes."""
+def doubts_about_classes(hierarchy: Hierarchy, *, are_labels: bool) -> Iterator[str]:
+    """Signs that one class is spelt in two ways or, if the names `are_labels`, that one lists several."""
     spellings: dict[Hashable, set[str]] = defaultdict(set)
     levels: dict[int, set[str]] = defaultdict(set)
     for row in hierarchy.name_rows():
         for level, name in enumerate(row):
-            spellings[row[:level], _whatever_the_spelling(name)].add(name)
+            spellings[row[:level], whatever_the_spelling(name)].add(name)
             levels[level].add(name)
     if alike := [" and ".join(map(repr, sorted(names))) for names in spellings.values() if len(names) > 1]:
         yield f"some classes seem to be spelt in two ways: {some_of(alike, '; ')}. Spell each in one way"
-    if several := [repr(n) for names in levels.values() for n in sorted(names) if _lists_classes(n, names)]:
+    several = [
+        repr(name) for names in levels.values() for name in sorted(names) if _lists_classes(name, names)
+    ]
+    if several and are_labels:
         yield (
             f"some labels seem to list several classes: {some_of(several)}. An image can have only one "
             "class on each level, so choose one or leave the image out"
@@ -35,11 +38,11 @@ def trained_classes(hierarchy: Hierarchy, labels: Iterable[Sequence[int]]) -> se
     return {node for end in set(map(path_end, set(map(tuple, labels)))) for node in hierarchy.ancestors(*end)}
 
 
-def _whatever_the_spelling(name: str) -> Hashable:
+def whatever_the_spelling(name: str) -> Hashable:
     """`1` is `1.0`, and `Red_fox` is `red fox`. The letters `a` and `A` are two classes."""
     if _NUMBER.fullmatch(name):
         return Decimal(name)
-    folded = unicodedata.normalize("NFKC", name).lower()
+    folded = unicodedata.normalize("NFKC", name).lower().removesuffix(".")
     return re.sub(r"(?<=[^\W\d_])[ ._-]+(?=\w)", "", folded) if len(name) > 1 else name
 
 

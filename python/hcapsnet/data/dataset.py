@@ -119,11 +119,12 @@ def load_dataset(
         torch.Size([2, 1, 28, 28])
     """
     options = options or DataOptions()
-    hierarchy, file_notes = (hierarchy, ()) if hierarchy else _given_hierarchy(options)
-    source, listing = list_data(data, options, hierarchy)
+    given, file_notes = (hierarchy, ()) if hierarchy else _given_hierarchy(options)
+    source, listing = list_data(data, options, given)
     doubts = list(listing.doubts)
-    if hierarchy is None and source not in BUILT_IN:
-        doubts += (f"{source}: {doubt}" for doubt in doubts_about_classes(listing.hierarchy))
+    if hierarchy is None and (given or source not in BUILT_IN):
+        found = doubts_about_classes(listing.hierarchy, are_labels=given is None)
+        doubts += (f"{options.hierarchy or source}: {doubt}" for doubt in found)
     if doubts and not options.trust_labels:
         raise UsageError(f"{doubts[0]}. If the data is right as it is, pass --trust-labels")
     parts, listing, _ = divide(listing.noting(*file_notes), options)

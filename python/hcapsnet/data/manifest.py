@@ -4,11 +4,12 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from hcapsnet.data.checks import whatever_the_spelling
 from hcapsnet.data.groups import GROUP_WORDS, group_in
 from hcapsnet.data.image_files import FileFinder
 from hcapsnet.data.listing import (
@@ -64,8 +65,12 @@ def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions)
         labels, by_position = _labels_for(hierarchy, table, others, reading)
 
     names = image_names(table, path_column)
+    spellings: dict[Hashable, str] = {}
     groups = (
-        _filled_column(table, group_column)
+        [
+            spellings.setdefault(whatever_the_spelling(cell), cell)
+            for cell in _filled_column(table, group_column)
+        ]
         if group_column in table.header
         else [group_in(name, options.group_by) for name in names]
     )

@@ -22,7 +22,7 @@ IMAGE_NAME = re.compile(
 
 def clean_name(text: str) -> str:
     """One spelling for names that look alike: composed accents, single plain spaces."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
+    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\0", "").split())
 
 
 def column_title(text: str) -> str:

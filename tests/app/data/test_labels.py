@@ -52,6 +52,12 @@ def test_unusual_names_are_classes(manifest, labels):
     assert set(classes) == {label.strip('"') for label in labels}
 
 
+def test_a_hierarchy_file_may_not_spell_a_class_in_two_ways(manifest, write):
+    options = DataOptions(hierarchy=write("group,kind\nbird,jay\nBird.,tit\n", "taxonomy.csv"))
+    with pytest.raises(UsageError, match=r"taxonomy.csv: .* 'Bird.' and 'bird'"):
+        load_dataset(manifest("path,label", ["jay", "tit"]), options)
+
+
 @pytest.mark.parametrize("inside", [["a/maps"], ["a/small", "b/small"], ["a/images", "a/masks"]])
 def test_folders_of_masks_are_refused(pictures, inside):
     root = pictures(*(f"{folder}/{n}.png" for n, folder in enumerate(2 * ["a", "b", *inside])))

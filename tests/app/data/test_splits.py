@@ -78,6 +78,12 @@ def test_a_group_that_cannot_be_found_is_refused(visits, group_by, cause):
         load_dataset(visits("patient", lambda p: p or ""), DataOptions(levels="kind", group_by=group_by))
 
 
+def test_a_group_is_one_however_it_is_spelt(visits):
+    rows = [(n, kind, [patient, float(patient)][n % 2]) for n, kind, patient in VISITS]
+    options = DataOptions(group_by="patient", val_fraction=0.25)
+    assert_whole_patients(load_dataset(visits("patient", str, rows=rows), options))
+
+
 def test_groups_that_hold_every_class_are_split_too(visits):
     rows = [(n, "ab"[n % 2], patient) for n, _, patient in VISITS]
     dataset = load_dataset(visits("site", rows=rows), DataOptions(group_by="site"))

@@ -103,7 +103,7 @@ def test_lost_test_images_are_counted_and_never_replaced(trained, data, tmp_path
         sorted(rest),
         ("1 of the run's 8 test images: changed or gone",),
     )
-    assert "8 test images: changed or gone" in write_report([run]).read_text(encoding="utf-8")
+    assert "The data has changed" in write_report([run]).read_text(encoding="utf-8")
     for file in data.rglob("*.png"):
         Image.open(file).resize((9, 9)).save(file)
     with pytest.raises(UsageError, match="none of the run's 8 test images"):
