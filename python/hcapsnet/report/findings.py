@@ -31,7 +31,7 @@ class Findings:
     reconstructions: list[list[Tile]] = field(default_factory=list)
     sweeps: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     couplings: list[list[Tile]] = field(default_factory=list)
-    has_images: bool = False
+    test_images: frozenset[int] = frozenset()  # the digests of their files
     has_capsules: bool = False
 
 
@@ -66,7 +66,7 @@ def examine(label: str, folder: RunFolder, device: torch.device | None = None) -
             f"it had after training; the matrices and pictures are of the {len(split):,} that it has now."
         )
     predicted = decode_path(hierarchy, scores)
-    findings.has_images = True
+    findings.test_images = frozenset(split.digests[:, 0].tolist())
     findings.confusions = confusions(hierarchy, split.labels, predicted)
     findings.mistakes = confident_mistakes(hierarchy, split, scores, predicted)
 

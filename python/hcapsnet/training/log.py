@@ -59,7 +59,9 @@ class Log:
             "Recipe": f"{config.recipe_name}: {counted(recipe.epochs, 'epoch')}, batch {recipe.batch_size}, "
             f"seed {config.seed}, {'with' if recipe.flip else 'without'} flips",
             "Device": ", ".join(manner),
-            "Routing": trainer.model.routing_path() or "none in this model",
+            "Routing": f"{getattr(config.architecture, 'routing', 'dynamic')} (backend: {code})"
+            if (code := trainer.model.routing_path())
+            else "none in this model",
             "Run": f"{folder}{start}",
         }
         if dataset.skipped:

@@ -68,7 +68,13 @@ def test_train_says_what_runs_and_writes_a_run(command, corners, tmp_path, backe
     ]
     output = command("train", corners, *TINY_FLAGS, *flags)
     path = routing_path("cpu", backend)
-    for text in ("Recipe   quick: 3 epochs", "Device   cpu", f"Routing  {path}", "Epoch 3/3", "exact match"):
+    for text in (
+        "Recipe   quick: 3 epochs",
+        "Device   cpu",
+        f"Routing  dynamic (backend: {path})",
+        "Epoch 3/3",
+        "exact match",
+    ):
         assert text in output.out
     assert "step/s" in output.err
 

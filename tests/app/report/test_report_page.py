@@ -142,6 +142,11 @@ def test_runs_side_by_side_one_of_them_unfinished_and_with_no_decoder(run, tmp_p
     assert not page.says("couplings", "Left out")
 
 
+def test_runs_with_different_test_images_are_said_not_to_compare(run, unbroken_run, learnt_run, tmp_path):
+    assert Page(write_report([run, learnt_run], tmp_path)).says(None, "tested on different images")
+    assert not Page(write_report([unbroken_run, learnt_run], tmp_path)).says(None, "different images")
+
+
 def test_a_model_with_no_capsules(run, tmp_path, monkeypatch):
     forward = HCapsNet.forward
     monkeypatch.setattr(HCapsNet, "forward", lambda model, images: Output(forward(model, images).scores))
