@@ -41,7 +41,7 @@ class _PrintVersion(argparse.Action):
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="hcapsnet", description="Hierarchical image classification with capsule networks.")
-    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version number and exit")
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="Show the version number and exit.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(

@@ -3,8 +3,7 @@ import json
 import sys
 
 from hcapsnet.cli import arguments as shared
-from hcapsnet.cli.output import metrics_table
-from hcapsnet.data.loading import skipped_lines
+from hcapsnet.runs.summary import metrics_table
 
 HELP = "Measure a trained model on its test images, or on other labelled images."
 
@@ -14,20 +13,25 @@ _DATA_OPTIONS = (*_PLACES, *_TABLE_OPTIONS, "pixel_range", "test_limit", "skip_b
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the run folder of the trained model")
+    parser.add_argument("run", metavar="RUN", help="Use the trained model in this run folder.")
     parser.add_argument(
-        "data", nargs="?", metavar="DATA", help="labelled images (default: the run's own test images)"
+        "data",
+        nargs="?",
+        metavar="DATA",
+        help="Score these labelled images (default: the run's own test images).",
     )
     parser.add_argument(
         "--moved",
         action="store_true",
-        help="DATA is the run's own data in a new place, so its test split is used",
+        help="DATA is the run's own data in a new place, so its test split is used.",
     )
     parser.add_argument(
-        "--allow-seen", action="store_true", help="also score images that the run was trained or validated on"
+        "--allow-seen",
+        action="store_true",
+        help="Also score images that the run was trained or validated on.",
     )
     parser.add_argument(
-        "--json", action="store_true", help="print the results as JSON, in the form of metrics.json"
+        "--json", action="store_true", help="Print the results as JSON, in the form of metrics.json."
     )
     shared.add_device_arguments(parser)
     shared.add_data_arguments(parser, only=_DATA_OPTIONS)
@@ -43,8 +47,6 @@ def run(arguments: argparse.Namespace) -> int:
         allow_seen=arguments.allow_seen,
         **shared.data_options(arguments),
     )
-    if metrics["skipped"] and arguments.json:
-        print(skipped_lines(metrics["skipped"]), file=sys.stderr)
     if metrics["seen"]:
         seen = f"{metrics['seen']:,} of the {metrics['images']:,} images"
         print(f"Note: the run was trained or validated on {seen}, or on copies of them.", file=sys.stderr)

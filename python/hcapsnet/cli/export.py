@@ -5,9 +5,9 @@ HELP = "Export a trained model to ONNX."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the run folder of the trained model")
+    parser.add_argument("run", metavar="RUN", help="Use the trained model in this run folder.")
     parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="the file to write (default: RUN/model.onnx)"
+        "--out", type=Path, metavar="FILE", help="Write to this file (default: RUN/model.onnx)."
     )
 
 

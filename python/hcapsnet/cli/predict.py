@@ -27,29 +27,34 @@ Record = dict[str, Any]  # one answer, as --json prints it
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN", help="the run folder of the trained model")
-    add("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="image files, or folders to search at any depth")
+    add("run", metavar="RUN", help="Use the trained model in this run folder.")
+    add(
+        "images",
+        nargs="+",
+        metavar="IMAGE_OR_FOLDER",
+        help="Classify these files, or all images in these folders at any depth.",
+    )
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print the answers as a JSON list")
-    form.add_argument("--csv", action="store_true", help="print the answers as a CSV table")
+    form.add_argument("--json", action="store_true", help="Print the answers as a JSON list.")
+    form.add_argument("--csv", action="store_true", help="Print the answers as a CSV table.")
     add(
         "--only",
         metavar="NAME",
-        help="answer within the branch of this class, which all the images belong to",
+        help="Answer within the branch of this class, which all the images belong to.",
     )
-    add("--min-score", type=float, metavar="S", help="stop at the deepest level that scores at least S")
+    add("--min-score", type=float, metavar="S", help="Stop at the deepest level that scores at least S.")
     add(
         "--min-probability",
         type=float,
         metavar="P",
-        help="stop at the deepest level whose probability is at least P",
+        help="Stop at the deepest level whose probability is at least P.",
     )
-    add("--top", type=int, metavar="K", help="give the K best paths for each image")
+    add("--top", type=int, metavar="K", help="Give the K best paths for each image.")
     add(
         "--decoding",
         choices=("path", "argmax"),
         default="path",
-        help="answer with the best valid path (the default), or with each level's best class on its own",
+        help="Answer with the best valid path (the default), or with each level's best class on its own.",
     )
     shared.add_device_arguments(parser)
 

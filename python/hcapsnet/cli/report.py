@@ -7,12 +7,14 @@ HELP = "Write one self-contained HTML page about a run, or comparing several."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="one or more run folders")
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="Describe the runs in these folders."
+    )
     parser.add_argument(
         "--out",
         type=Path,
         metavar="FILE",
-        help="the page to write (default: RUN/report.html, or ./report.html for several runs)",
+        help="Write to this file (default: RUN/report.html, or ./report.html for several runs).",
     )
     parser.add_argument("--device", help=shared.DEVICE_HELP)
 

@@ -18,37 +18,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "tables",
         nargs="*",
         metavar="TABLE",
-        help=f"any of {', '.join(TABLES)}; without one, they are listed with their rows",
+        help=f"Make any of the tables {', '.join(TABLES)}. Without one, list their rows.",
     )
-    add("--rows", type=_names, metavar="A,B", help="train only these rows")
-    add("--datasets", type=_names, metavar="A,B", help="train only on these datasets")
+    add("--rows", type=_names, metavar="A,B", help="Train only these rows.")
+    add("--datasets", type=_names, metavar="A,B", help="Train only on these datasets.")
     add(
         "--seeds",
         type=_names,
         default=["0", "1", "2"],
         metavar="S,T",
-        help="the random seeds, with a run for each (default: 0,1,2)",
+        help="Train a run for each of these seeds (default: 0,1,2).",
     )
     add(
         "--data-dir",
         action="append",
         default=[],
         metavar="NAME=DIR",
-        help="the folder of a dataset's files; may be repeated",
+        help="Read a dataset's files from DIR. This may be repeated.",
     )
     add(
         "--out",
         type=Path,
         default=Path("results"),
         metavar="DIR",
-        help="the folder for the tables and runs (default: results)",
+        help="Write the tables and runs here (default: results).",
     )
     add(
-        "--tables-only", action="store_true", help="write the tables from the finished runs, without training"
+        "--tables-only",
+        action="store_true",
+        help="Write the tables from the finished runs, without training.",
     )
-    add("--quiet", action="store_true", help="print one line for each run")
+    add("--quiet", action="store_true", help="Print one line for each run.")
     shared.add_device_arguments(parser, backend=None)
-    add("--epochs", type=int, metavar="N", help="the number of epochs (default: each recipe's)")
+    add("--epochs", type=int, metavar="N", help="Train for N epochs (default: each recipe's number).")
     shared.add_settings_argument(parser)
     shared.add_data_arguments(parser, only=("train_limit", "test_limit", "val_fraction"))
 

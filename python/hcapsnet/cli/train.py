@@ -4,9 +4,9 @@ from dataclasses import fields
 from typing import Any
 
 from hcapsnet.cli import arguments as shared
-from hcapsnet.cli.output import metrics_table
 from hcapsnet.data import BUILT_IN, DataOptions
 from hcapsnet.models import DEFAULT_MODEL, MODELS
+from hcapsnet.runs.summary import metrics_table
 
 HELP = "Train a model, test it, and write a run folder."
 
@@ -17,35 +17,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data",
         nargs="?",
         metavar="DATA",
-        help=f"an image folder, a manifest (CSV or workbook), or {', '.join(BUILT_IN)}",
+        help=f"Train on an image folder, a manifest (CSV or workbook), or {', '.join(BUILT_IN)}.",
     )
-    add("--model", metavar="NAME", help=f"the model: {', '.join(MODELS)} (default: {DEFAULT_MODEL})")
+    add("--model", metavar="NAME", help=f"Train one of {', '.join(MODELS)} (default: {DEFAULT_MODEL}).")
     add(
         "--recipe",
         metavar="NAME",
-        help="how to train: quick, paper, efficient (the default on a CPU), fast (the default on a GPU) "
-        "or fine-tune (the default with --backbone)",
+        help="Train by the recipe quick, paper, efficient (the default on a CPU), fast (the default on a GPU) "
+        "or fine-tune (the default with --backbone).",
     )
-    add("--epochs", type=int, metavar="N", help="the number of epochs (default: the recipe's)")
-    add("--backbone", metavar="NAME", help="a pretrained encoder, as timm/NAME or torchvision/NAME")
+    add("--epochs", type=int, metavar="N", help="Train for N epochs (default: the recipe's number).")
+    add("--backbone", metavar="NAME", help="Use a pretrained encoder, timm/NAME or torchvision/NAME.")
     shared.add_settings_argument(parser)
     add(
         "--seed",
         type=int,
         metavar="S",
-        help="random seed for the weights, the batch order and augmentation (default: 0)",
+        help="Set the random seed for the weights, the batch order and augmentation (default: 0).",
     )
     shared.add_device_arguments(parser, backend=None)
-    add("--out", metavar="RUN", help="the run folder to write (default: a new one in runs/)")
+    add("--out", metavar="RUN", help="Write the run to this folder (default: a new one in runs/).")
     add(
         "--init-from",
         metavar="RUN",
-        help="start from that run's settings and weights, to add images or classes",
+        help="Start from that run's settings and weights, to add images or classes.",
     )
-    add("--resume", action="store_true", help="continue from the run's last checkpoint")
-    add("--overwrite", action="store_true", help="replace the run that the folder already holds")
-    add("--tensorboard", action="store_true", help="also write TensorBoard logs to RUN/tensorboard")
-    add("--quiet", action="store_true", help="print only the final results")
+    add("--resume", action="store_true", help="Continue from the run's last checkpoint.")
+    add("--overwrite", action="store_true", help="Replace the run that the folder already holds.")
+    add("--tensorboard", action="store_true", help="Also write TensorBoard logs to RUN/tensorboard.")
+    add("--quiet", action="store_true", help="Print only the final results.")
     shared.add_data_arguments(parser)
 
 

@@ -19,12 +19,14 @@ from hcapsnet.recipe import Recipe
 
 @dataclass(frozen=True)
 class DataRecord:
+    """The data that a run was trained on."""
+
     name: str
     source: str  # a built-in name or an absolute path
     options: DataOptions
     note: str
     fingerprint: str  # of the training split, so that a run is not resumed on other data
-    # What the checkpoint knows of the images' content: one of version 0.1, only the training pixels' moments.
+    # What the checkpoint knows of the images' content. `upgrade.image_record` makes a record of any of these.
     images: ImageRecord | PixelMoments | None = field(default=None, compare=False, repr=False)
 
     @classmethod
@@ -43,6 +45,8 @@ class DataRecord:
 
 @dataclass(frozen=True)
 class RunConfig:
+    """A run's model, settings and data, with every default settled."""
+
     model: str
     recipe_name: str
     recipe: Recipe

@@ -14,8 +14,8 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if name is None or name == "auto":
         if not torch.cuda.is_available():
             return torch.device("cpu")
-        if obstacle := _why_torch_cannot_use(torch.cuda.current_device()):
-            notice(f"Using the CPU: {obstacle}.")
+        if reason := _why_torch_cannot_use(torch.cuda.current_device()):
+            notice(f"Using the CPU: {reason}.")
             return torch.device("cpu")
         name = "cuda"
     try:
@@ -29,8 +29,8 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if not present or (device.index or 0) >= torch.accelerator.device_count():
         raise UsageError(f"device {device} is not available here; `hcapsnet doctor` says what is")
     index = torch.accelerator.current_device_index() if device.index is None else device.index
-    if device.type == "cuda" and (obstacle := _why_torch_cannot_use(index)):
-        raise UsageError(f"{obstacle}, or pass --device cpu")
+    if device.type == "cuda" and (reason := _why_torch_cannot_use(index)):
+        raise UsageError(f"{reason}, or pass --device cpu")
     return torch.device(device.type, index)
 
 

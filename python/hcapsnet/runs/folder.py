@@ -7,7 +7,7 @@ import shlex
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from hcapsnet.errors import UsageError, notice
 from hcapsnet.runs import schema, upgrade
 from hcapsnet.runs.config import RunConfig
 from hcapsnet.runs.outputs import ONNX_MODEL, REPORT, write_atomically
+from hcapsnet.runs.summary import metrics_table
 
 FORMAT_VERSION = 1
 
@@ -68,29 +69,23 @@ class RunFolder:
             "can read; choose another --out"
         )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder and keep other trainers out. The lock dies with its process."""
-        lock = FileLock(self.path / ".lock")
+    def locked(self) -> AbstractContextManager[Any]:
+        """Create the folder and keep other trainers out, until the context ends or the process dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
+            return FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout as error:
             raise UsageError(f"another process is training in {self.path}") from error
         except OSError as error:
             raise UsageError(f"cannot use {self.path} as a run folder: {error.strerror}") from error
-        try:
-            yield
-        finally:
-            lock.release()
 
     def clear(self) -> None:
         """Remove the run's own files, and nothing else."""
-        if not self.holds_a_run():
-            return
-        for name in _FILES:
-            (self.path / name).unlink(missing_ok=True)
-        shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
+        if self.holds_a_run():
+            self.remove_derived_files()
+            for name in _FILES:
+                (self.path / name).unlink(missing_ok=True)
+            shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
 
     def remove_derived_files(self) -> None:
         """Remove the report and the exported model, which would pass for those of the new weights."""
@@ -102,7 +97,9 @@ class RunFolder:
     def read_config(self) -> RunConfig:
         if self.has(CHECKPOINT):
             return self.read_checkpoint(verify=False)[0]
-        return self._parse_config(self._read_json(CONFIG), CONFIG)
+        stored = self._read_json(CONFIG)
+        with self._reporting_damage(CONFIG):
+            return RunConfig.from_dict(upgrade.config(stored))
 
     def write_config(self, config: RunConfig) -> None:
         self._write_json(CONFIG, config.to_dict())
@@ -126,14 +123,10 @@ class RunFolder:
         except Exception as error:  # damaged archives and pickles raise many types
             raise self.damaged(CHECKPOINT, "it cannot be read as a checkpoint of this program") from error
         self._check_format(stored, CHECKPOINT)
-        stored = upgrade.checkpoint(stored)
         with self._reporting_damage(CHECKPOINT):
-            msgspec.convert(stored, needing)
-        config = self._parse_config(stored.get("config"), CHECKPOINT)
-        try:
+            msgspec.convert(stored := upgrade.checkpoint(stored), needing)
+            config = RunConfig.from_dict(upgrade.config(stored["config"]))
             return replace(config, data=replace(config.data, images=upgrade.known_images(stored))), stored
-        except (AttributeError, KeyError, TypeError) as error:
-            raise self.damaged(CHECKPOINT, f"its record of the images is incomplete ({error})") from error
 
     def write_checkpoint(self, config: RunConfig, state: Mapping[str, Any]) -> None:
         # Serialised in memory first, since torch.save hides a full disk behind an obscure RuntimeError.
@@ -156,12 +149,13 @@ class RunFolder:
         metrics = self._read_json(METRICS)
         with self._reporting_damage(METRICS):
             metrics = upgrade.metrics(metrics)
-            msgspec.convert(metrics, schema.Metrics)
-        if any(
-            metrics["decodings"][name]["levels"].keys() != metrics["accuracy"].keys()
-            for name in ("argmax", "path")
-        ):
-            raise self.damaged(METRICS, "its tables name different levels")
+            msgspec.convert(metrics, schema.Circumstances)
+            metrics_table(metrics)
+            if any(
+                found["levels"].keys() != metrics["accuracy"].keys()
+                for found in metrics["decodings"].values()
+            ):
+                raise ValueError("its tables name different levels")
         return metrics
 
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -209,7 +203,3 @@ class RunFolder:
                 f"{self.path / name} has format {version}, and this release reads up to {FORMAT_VERSION}; "
                 "upgrade hcapsnet"
             )
-
-    def _parse_config(self, stored: Any, name: str) -> RunConfig:
-        with self._reporting_damage(name):
-            return RunConfig.from_dict(upgrade.config(stored))

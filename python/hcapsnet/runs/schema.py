@@ -42,60 +42,9 @@ class CheckpointToResume(CheckpointToReport):
     totals: Any
 
 
-class Shares(TypedDict):
-    precision: float | None
-    recall: float | None
-    f1: float | None
+class Circumstances(TypedDict):
+    """Of metrics.json. Its figures are checked by laying them out as a table."""
 
-
-class LevelShares(Shares):
-    accuracy: float | None
-
-
-class HierarchicalShares(Shares):
-    consistency: float | None
-    exact_match: float | None
-
-
-class Decoding(TypedDict):
-    levels: dict[str, LevelShares]
-    hierarchical: HierarchicalShares
-
-
-class Decodings(TypedDict):
-    argmax: Decoding
-    path: Decoding
-
-
-class Leaf(TypedDict):
-    level: str
-    name: str
-    images: int
-    recall: float
-    predicted: int
-
-
-class Leaves(TypedDict):
-    images: int
-    accuracy: float | None
-    mean_recall: float | None
-    severity: float | None
-    classes: list[Leaf]
-
-
-class Threshold(TypedDict):
-    min_probability: float
-    answered: ByLevel
-    accuracy: ByLevel
-
-
-class Metrics(TypedDict):
-    leaves: Leaves
-    thresholds: list[Threshold] | None
-    kept_epoch: int
-    images: int
-    accuracy: ByLevel
-    decodings: Decodings
     backend: str | None
     device: str
     processes: int
@@ -103,6 +52,7 @@ class Metrics(TypedDict):
     torch: str
     parameters: int
     epochs: int
+    kept_epoch: int
     steps: int
     train_seconds: float
     preparation_seconds: float

@@ -26,9 +26,9 @@ from hcapsnet.runs.config import RunConfig
 OLD_DATA_OPTIONS: dict[str, Any] = dict.fromkeys(
     ["ignore_split_flags", "stretch", "allow_copies", "trust_labels", "literal"], True
 )
+_OLD_H_CAPSNET_FIELDS = {"backbone_features": "stages"}
 _MOMENTS_SAMPLE = 4096  # about as many images of a streamed split as its stored moments were taken from
 _MOMENTS_TOLERANCE = 1e-7  # they are stored in float32
-_OLD_H_CAPSNET_FIELDS = {"backbone_features": "stages"}
 
 # Pickled classifiers name the module that held their recipe's class.
 sys.modules["hcapsnet.models.recipe"] = recipe

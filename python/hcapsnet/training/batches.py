@@ -56,12 +56,12 @@ class Batches:
         steps = range(epoch * self.steps + first_step, (epoch + 1) * self.steps)
         rates = torch.tensor([recipe.learning_rate_at(step, self.steps) for step in steps])
         target_rows, draws, rates = (table.to(processes.device) for table in (target_rows, draws, rates))
-        return self._iterate(steps, self._images(order), target_rows, draws, rates)
-
-    def _images(self, order: torch.Tensor) -> Iterator[torch.Tensor]:
-        if self.split.resident:
-            return map(self.split.images, order.to(self.processes.device))
-        return (batch.images for batch in self.split.batches(order))
+        images = (
+            map(self.split.images, order.to(processes.device))
+            if self.split.resident
+            else (batch.images for batch in self.split.batches(order))
+        )
+        return self._iterate(steps, images, target_rows, draws, rates)
 
     def _iterate(
         self,

@@ -18,10 +18,9 @@ def inherit_settings(request: TrainConfig, earlier: RunConfig) -> TrainConfig:
         raise UsageError(f"--init-from works for the model {DEFAULT_MODEL} only")
     if request.recipe not in (None, earlier.recipe_name):
         raise UsageError(f"--init-from keeps the recipe {earlier.recipe_name}; change its fields with --set")
-    if request.settings.get("routing") not in (None, earlier.architecture.routing):
-        raise UsageError(
-            f"--init-from keeps the {earlier.architecture.routing} routing, as its weights need it"
-        )
+    for name in ("routing", "backbone"):  # other weights of the same shapes would be overwritten
+        if request.settings.get(name) not in (None, kept := getattr(earlier.architecture, name)):
+            raise UsageError(f"--init-from keeps the earlier run's {name}, which is {kept}")
     given, (_, height, width) = request.data_options, earlier.image_shape
     options = replace(
         given,

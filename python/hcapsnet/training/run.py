@@ -85,7 +85,7 @@ def _claim(request: TrainConfig, folder: RunFolder, cleanup: ExitStack) -> None:
 
 def _open(folder: RunFolder, trainer: Trainer, log: Log) -> None:
     """Make the folder describe the run as it is about to go on."""
-    if not trainer.finished:
+    if trainer.has_begun and not trainer.finished:
         folder.remove_derived_files()
     (folder.path / METRICS).unlink(missing_ok=True)
     folder.write_config(trainer.config)

@@ -10,10 +10,10 @@ import torch
 
 import hcapsnet
 from hcapsnet.cli import main
-from hcapsnet.cli.output import metrics_table
 from hcapsnet.errors import UsageError
 from hcapsnet.reproduce import figures
 from hcapsnet.runs.folder import RunFolder
+from hcapsnet.runs.summary import metrics_table
 
 FIRST_RELEASE = Path(__file__).with_name("format-1-run")
 

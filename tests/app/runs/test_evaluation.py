@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from hcapsnet.cli.output import metrics_table
 from hcapsnet.runs.evaluation import summarise
+from hcapsnet.runs.summary import metrics_table
 
 CAT, DOG, FISH, ROCK, PET = (0, 0, 0), (0, 0, 1), (0, 1, -1), (1, -1, -1), (0, 0, -1)
 

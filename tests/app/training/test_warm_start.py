@@ -72,7 +72,8 @@ def test_the_head_of_efficient_answers_alike_with_one_more_class(corners, grown,
     [
         ({"settings": {"width": 2}}, "do not fit"),
         ({"recipe": "paper"}, "keeps the recipe quick"),
-        ({"settings": {"routing": "em"}}, "keeps the dynamic routing"),
+        ({"settings": {"routing": "em"}}, "routing, which is dynamic"),
+        ({"settings": {"backbone": "timm/test_vit"}}, "backbone, which is None"),
         ({"model": "b-cnn"}, "h-capsnet only"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Results as text for a terminal."""
+"""A run's results as text for a terminal."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
