@@ -9,6 +9,9 @@ import pytest
 from manual import text_of
 
 import hcapsnet
+from hcapsnet.cli import main
+from hcapsnet.models import MODELS
+from hcapsnet.models.condition_cnn import ConditionCnn
 
 DOCUMENTED = {
     "hcapsnet": "HCapsNet Hierarchy hierarchical_metrics load",
@@ -62,6 +65,17 @@ PARTS = [
 def test_documented_and_pickled_names_can_be_imported(module, names):
     imported = pkgutil.resolve_name(module)
     assert [name for name in names.split() if not hasattr(imported, name)] == []
+
+
+class Mine(ConditionCnn):
+    """Stands for a model from outside the package."""
+
+
+def test_a_program_can_add_a_model_of_its_own(corners, tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, "mine", f"{__name__}:Mine")
+    flags = ["--model", "mine", "--set", "width=0.02", "--epochs", "1", "--out", str(tmp_path)]
+    assert main(["train", str(corners), *flags]) == 0
+    assert isinstance(hcapsnet.load(tmp_path).model, Mine)
 
 
 def test_the_manual_lists_the_public_names_and_only_such_as_exist():

@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--recipe",
         metavar="NAME",
-        help="Train by the recipe quick, paper, efficient (the default on a CPU), fast (the default on a GPU) "
-        "or fine-tune (the default with --backbone).",
+        help="Train by the recipe quick, paper, efficient (the default on a CPU), fast (the default on a "
+        "GPU) or fine-tune (the default with --backbone).",
     )
     add("--epochs", type=int, metavar="N", help="Train for N epochs (default: the recipe's number).")
     add("--backbone", metavar="NAME", help="Use a pretrained encoder, timm/NAME or torchvision/NAME.")
