@@ -55,8 +55,9 @@ def fit_image(
     ImageOps.exif_transpose(plain, in_place=True)
     if plain.has_transparency_data:
         plain = plain.convert("RGBA")
-        (brightness,) = ImageStat.Stat(plain.convert("L"), plain.getchannel("A")).mean
-        ground = "black" if brightness > _NEARLY_WHITE and not options.literal else "white"
+        visible = ImageStat.Stat(plain.convert("L"), plain.getchannel("A"))
+        is_white = visible.sum[0] > _NEARLY_WHITE * visible.count[0]
+        ground = "black" if is_white and not options.literal else "white"
         plain = Image.alpha_composite(Image.new("RGBA", plain.size, ground), plain)
     plain = plain.convert("L" if channels == 1 else "RGB")
     if options.stretch:

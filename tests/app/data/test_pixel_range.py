@@ -1,6 +1,7 @@
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from hcapsnet.data import DataOptions, load_dataset, load_images
@@ -100,24 +101,33 @@ def test_without_a_range_an_image_keeps_that_of_its_type_unless_that_makes_it_bl
 
 @pytest.mark.parametrize("dtype", ["int16", "uint16", "int32", "float32"])
 @pytest.mark.parametrize("byteorder", "<>")
-def test_a_compressed_tiff_of_either_byte_order(write, dtype, byteorder):
-    content = imagecodecs.tiff_encode((RAMP * 4).astype(dtype), byteorder=byteorder, compression="lzw")
-    assert content[:2] == {"<": b"II", ">": b"MM"}[byteorder]
-    assert read(write(content, "1.tif"), DataOptions(pixel_range=(0, 1020))) == RAMP.tolist()
+def test_a_compressed_tiff_of_either_byte_order(tmp_path, dtype, byteorder):
+    tifffile.imwrite(
+        file := tmp_path / "1.tif", (RAMP * 4).astype(dtype), byteorder=byteorder, compression="zlib"
+    )
+    assert read(file, DataOptions(pixel_range=(0, 1020))) == RAMP.tolist()
 
 
-def test_a_tiff_in_which_white_is_zero(write):
-    file = write(imagecodecs.tiff_encode((RAMP * 257).astype("uint16"), photometric="miniswhite"), "1.tif")
+def test_a_tiff_in_which_white_is_zero(tmp_path):
+    tifffile.imwrite(file := tmp_path / "1.tif", (RAMP * 257).astype("uint16"), photometric="miniswhite")
     assert read(file, DataOptions()) == (255 - RAMP).tolist()
     with pytest.raises(UsageError, match="Pass its file"):
         next(pixel_batches([Image.open(file)], (1, 16, 16), DataOptions()))
 
 
-@pytest.mark.parametrize("compression", ["none", "lzw"])
-def test_a_tiff_with_a_deep_plane_for_each_colour(write, compression):
-    planes = np.ascontiguousarray((COLOURS * 4095 / 255).round().astype("uint16").transpose(2, 0, 1))
-    content = imagecodecs.tiff_encode(planes, photometric="rgb", planarconfig=2, compression=compression)
-    assert read(write(content, "1.tif"), TWELVE_BITS, channels=3) == COLOURS.tolist()
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_tiff_with_a_deep_plane_for_each_colour(tmp_path, compression):
+    planes = (COLOURS * 4095 / 255).round().astype("uint16").transpose(2, 0, 1)
+    tifffile.imwrite(
+        file := tmp_path / "1.tif", planes, photometric="rgb", planarconfig=2, compression=compression
+    )
+    assert read(file, TWELVE_BITS, channels=3) == COLOURS.tolist()
+
+
+def test_an_imagej_file_of_three_channels_is_refused(tmp_path):
+    planes = COLOURS.astype("uint16").transpose(2, 0, 1)
+    tifffile.imwrite(file := tmp_path / "1.tif", planes, imagej=True, metadata={"axes": "CYX"})
+    assert "3 pages" in read(file, TWELVE_BITS, channels=3)
 
 
 def test_a_deep_tiff_is_turned_upright(tmp_path):
