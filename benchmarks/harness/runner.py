@@ -63,7 +63,7 @@ class Worker(ProcessPoolExecutor):
         search_path = sys.path.copy()
         # The process starts with its first task, and gets a copy of sys.path.
         sys.path[:0] = [str(checkout.resolve()), str(checkout.resolve() / "python")] if checkout else []
-        self.library = self.submit(_find_library, device, backend)
+        self.library = self.submit(_find_library, checkout, device, backend)
         sys.path[:] = search_path
 
     def start_race(self, device: torch.device, precision: str) -> Any:
@@ -78,9 +78,13 @@ class Worker(ProcessPoolExecutor):
 _runner: Runner
 
 
-def _find_library(device: torch.device, backend: str) -> str:
-    """Raises if the backend cannot run, as in a checkout that has not been built."""
-    return f"{Path(hcapsnet_ext.__file__).parent}, path {hcapsnet_ext.routing_path(device, backend)}"
+def _find_library(checkout: Path | None, device: torch.device, backend: str) -> str:
+    """Raises if the backend cannot run there."""
+    folder, binary = Path(hcapsnet_ext.__file__).parent, hcapsnet_ext.build_info()["path"]
+    # A checkout without a binary may find this one's on sys.path, and would then time our kernels as its own.
+    if checkout and not (binary and Path(binary).parent == folder):
+        raise ValueError(f"--against {checkout}: {folder} holds no kernels that were built from its sources")
+    return f"{folder}, path {hcapsnet_ext.routing_path(device, backend)}"
 
 
 def _start_race(device: torch.device, precision: str, threads: int) -> None:

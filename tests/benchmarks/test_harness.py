@@ -13,7 +13,7 @@ import torch
 from harness import accuracy, machine, measure, timing
 from harness.case import OTHER, OURS, TRAINING, make_step
 from harness.profiling import run_and_weigh
-from harness.runner import Runner
+from harness.runner import Runner, _find_library
 from routing_benchmark.shapes import select_shapes
 
 import hcapsnet_ext
@@ -90,6 +90,12 @@ def test_another_checkout_runs_its_own_code(tmp_path):
     results = saved["rows"][0]["contenders"]
     assert results[OURS]["error"] < 1e-5 and results[OTHER]["error"] == pytest.approx(0.5, abs=1e-4)
     assert all("seconds" in results[name] for name in (OURS, OTHER, "einsum")) and str(other) in text
+
+
+def test_a_checkout_that_borrows_our_kernels_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(hcapsnet_ext, "__file__", str(tmp_path / "hcapsnet_ext/__init__.py"))
+    with pytest.raises(ValueError, match="holds no kernels"):
+        _find_library(tmp_path, CPU, "native")
 
 
 def test_the_other_checkout_is_no_baseline():
