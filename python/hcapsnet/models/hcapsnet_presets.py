@@ -206,7 +206,7 @@ def defaults(recipe: str | None, settings: Mapping[str, Any], device: torch.devi
     elif hasattr(network, "forward_intermediates"):
         implied["backbone_stages"] = 2
     side, patch = max(network.pretrained_cfg["input_size"][1:]), patch_size(network)
-    if on_cpu and patch >= 14:  # a plain transformer, whose positions timm interpolates
+    if on_cpu and patch >= 14 and hasattr(network, "dynamic_img_size"):  # timm interpolates its positions
         side = min(side, _CPU_PATCHES_ACROSS * patch)
     elif on_cpu and not network.pretrained_cfg.get("fixed_input_size"):
         side = min(side, _CPU_SIDE)

@@ -59,6 +59,7 @@ def input_of(layer, classifier, images):
         ("timm/resnet18.a1_in1k", 224, 224),
         ("timm/vit_small_patch14_dinov2.lvd142m", 518, 140),
         ("timm/vit_tiny_patch16_384", 384, 160),
+        ("timm/mixer_s16_224", 224, 224),
         ("timm/swinv2_tiny_window8_256", 256, 256),
         ("torchvision/efficientnet_b1", 240, 224),
     ],

@@ -61,7 +61,8 @@ def test_each_routing_is_reported_and_exported(run, corners, tmp_path):
 def test_each_routing_gives_scores_from_0_to_1_and_gradients_for_all_weights(routing, recipe):
     model, images = build(tree(2, 5), recipe, routing), torch.randn(3, 1, 4, 4)
     assert type(model.branches[0].routing).__name__.lower().startswith(routing)
-    scores = torch.cat(model(images).scores, dim=1)
+    with torch.autocast("cpu", torch.bfloat16, enabled=recipe != "quick"):  # as those recipes may train
+        scores = torch.cat(model(images).scores, dim=1)
     assert scores.shape == (3, 7) and scores.min() >= 0 and scores.max() <= 1
     gradients = torch.autograd.grad(scores[:, [0, -1]].sum(), list(model.branches.parameters()))
     assert all(gradient.isfinite().all() for gradient in gradients)
