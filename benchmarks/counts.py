@@ -32,6 +32,7 @@ def describe(launches: list[Launch], gpu: str, kernels: dict[str, sass.Kernel]) 
         "All, M": total["all"] / 1e6,
         "Spills": total["spills"],
         "Lone loads": total["lone loads"],
+        "Overlapped, %": 100 * total["overlapped"] / max(total["products"], 1),
         "Registers": max(kernels[each.kernel].registers for each in heavy),
         "Resident warps": min(blocks * each.threads // 32 for each, blocks in resident),
         "Waves": " to ".join(dict.fromkeys(f"{count:.1f}" for count in (waves[0], waves[-1]))),

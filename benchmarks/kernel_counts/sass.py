@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,10 @@ import networkx  # type: ignore[import-untyped]
 
 SOURCES = Path(__file__).parents[2] / "csrc"
 _BUILD = SOURCES.parent / "build" / "counts"
-_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;.*\n\s+/\* (0x\w+)", re.MULTILINE)
+_PRODUCT = re.compile("FFMA|DFMA|HMMA")
+_OVERLAPPED = " // overlapped"
+_ASYNC_COPIES = 1 << 8  # in place of a scoreboard
 _JUMP = re.compile(r"(@\S+ )?(BRA|BRX|EXIT|RET|CALL|BPT)(\S*) ?(.*?)(0x[0-9a-f]+)?$")
 
 
@@ -45,7 +49,14 @@ def compile_kernels(names: set[str], capability: int) -> dict[str, Kernel]:
         ptx = _BUILD / f"{stem}.{virtual}.ptx"
         cubin, needs = _BUILD / f"{stem}.{capability}.cubin", ptx.with_suffix(".d")
         if not needs.exists() or _is_stale(ptx, needs.read_text().replace("\\", "").split()[2:]):
-            flags = ["-std=c++17", "-DHCAPS_TALLIES", f"-I{SOURCES}", f"-arch=compute_{virtual}", "-MMD"]
+            flags = [
+                "-w",
+                "-std=c++17",
+                "-DHCAPS_TALLIES",
+                f"-I{SOURCES}",
+                f"-arch=compute_{virtual}",
+                "-MMD",
+            ]
             _run("nvcc", *flags, "-MF", needs, "-ptx", source, "-o", ptx)
         if _is_stale(cubin, [str(ptx)]):
             _run("nvcc", f"-arch=sm_{capability}", "-cubin", ptx, "-o", cubin)
@@ -57,9 +68,21 @@ def compile_kernels(names: set[str], capability: int) -> dict[str, Kernel]:
                 r"\1",
                 short_name(_run("c++filt", symbol).strip()),
             )
-            listing = [(int(address, 16), line) for address, line in _INSTRUCTION.findall(text)]
-            kernels[name] = Kernel(int(registers[symbol]), listing)
+            kernels[name] = Kernel(int(registers[symbol]), list(read_listing(text)))
     return kernels
+
+
+def read_listing(text: str) -> Iterator[tuple[int, str]]:
+    """cuobjdump's instructions, with a mark on each product that runs while a global load is in flight.
+
+    A load sets one of six scoreboards, and is over at the first instruction that waits for that one. Bits 46
+    to 48 of an instruction's upper half name the one it sets, and bits 52 to 57 those it waits for.
+    """
+    pending = 0
+    for address, line, upper in _INSTRUCTION.findall(text):
+        pending &= ~(int(upper, 16) >> 52 & 63 | _ASYNC_COPIES * ("DEPBAR.LE" in line))
+        pending |= ("LDG." in line) << (int(upper, 16) >> 46 & 7) | _ASYNC_COPIES * ("LDGSTS" in line)
+        yield int(address, 16), line + _OVERLAPPED * bool(pending and _PRODUCT.search(line))
 
 
 def _is_stale(product: Path, sources: list[str]) -> bool:
@@ -103,7 +126,9 @@ def _basic_blocks(kernel: Kernel) -> tuple[dict[int, list[str]], networkx.DiGrap
 
 
 def executed(kernel: Kernel, warps: int, tallies: dict[int, float]) -> Counter[str]:
-    """Warp instructions: "all", those "in loops", the "spills" among those, and loops' "lone loads".
+    """Warp instructions: "all", those "in loops", and the "spills", "lone loads" and "products" among those.
+
+    The products are multiply-adds and matrix instructions, and "overlapped" ones have a load in flight.
 
     A block with a tally runs as often as the shim counted it, shared among the compiler's copies of it.
     Any other runs as often as the nearest one above it in the same loop, so both arms of an unmarked
@@ -138,7 +163,8 @@ def executed(kernel: Kernel, warps: int, tallies: dict[int, float]) -> Counter[s
         counts["all"] += round(runs[start] * len(lines))
         if nests[start]:
             counts["in loops"] += round(runs[start] * len(lines))
-            counts["spills"] += round(runs[start] * sum("LDL" in line or "STL" in line for line in lines))
+            for kind, pattern in (("spills", "LDL|STL"), ("products", _PRODUCT), ("overlapped", _OVERLAPPED)):
+                counts[kind] += round(runs[start] * sum(bool(re.search(pattern, line)) for line in lines))
     for head, body in loops.items():
         loads = [start for start in body for line in blocks[start] if re.search(r"\bLDG\.", line)]
         if len(loads) == 1 and nests[loads[0]] == nests[head]:

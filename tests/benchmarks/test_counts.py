@@ -23,7 +23,26 @@ def test_instructions_are_weighed_by_their_tallies():
     lines = [line.strip() for line in LISTING.strip().splitlines()]
     kernel = sass.Kernel(8, [(16 * at, line) for at, line in enumerate(lines)])
     counts = sass.executed(kernel, warps=2, tallies={1: 100, 2: 10})
-    assert counts == {"all": 414, "in loops": 410, "spills": 10, "lone loads": 100}
+    assert +counts == {"all": 414, "in loops": 410, "spills": 10, "lone loads": 100}
+
+
+def test_a_load_is_in_flight_until_something_waits_for_its_scoreboard():
+    def listed(line, sets=7, waits=()):
+        upper = sets << 46 | sum(1 << 52 + number for number in waits)
+        return f"  /*0000*/  {line} ;  /* 0x0 */\n  /* {upper:#018x} */\n"
+
+    program = [
+        listed("FFMA R0"),
+        listed("LDG.E R1", sets=5),
+        listed("FFMA R2", waits=[1]),
+        listed("FFMA R3", waits=[5]),
+        listed("LDGSTS.E [R4]"),
+        listed("HMMA R5", waits=[0, 5]),
+        listed("DEPBAR.LE SB0, 0x0"),
+        listed("HMMA R6"),
+    ]
+    marked = [line.split()[1] for _, line in sass.read_listing("".join(program)) if "overlapped" in line]
+    assert marked == ["R2", "R5"]
 
 
 @pytest.mark.parametrize(
@@ -51,9 +70,22 @@ def test_em_routing_is_recorded_forward_and_backward():
     assert sum(name.startswith("EmGradients") for name in tallied) == 1
 
 
-@pytest.mark.skipif(
+needs_nvcc = pytest.mark.skipif(
     not all(map(sass.tool, ["nvcc", "cuobjdump", "c++filt"])), reason="needs nvcc and cuobjdump"
 )
+
+
+@needs_nvcc
+def test_a_t4_loads_its_next_weights_during_the_fused_sweeps_arithmetic():
+    (shape,) = select_shapes(["32,64,8,10,16,2"], on_gpu=True)
+    each = next(each for each in record(shape, "T4", "float32") if each.kernel.startswith("Fused"))
+    kernel = sass.compile_kernels({each.kernel}, 75)[each.kernel]
+    counts = sass.executed(kernel, each.blocks * each.threads // 32, dict(each.tallies))
+    assert counts["overlapped"] >= 128 * 64 * 10  # the multiply-adds of the votes
+    assert each.resident_blocks("T4", kernel.registers) == 2
+
+
+@needs_nvcc
 def test_the_fused_sweep_is_lean_and_keeps_its_occupancy():
     (shape,) = select_shapes(["32,64,8,10,16,2"], on_gpu=True)
     launches = [each for each in record(shape, "RTX 4090", "tf32") if each.kernel.startswith("Fused")]

@@ -47,9 +47,10 @@ struct FusedKernel : Bounds<kWalkWarps<Math, Shallow> * kWarp, 1, Math::kCapabil
     const int j = warp_index(), slot = (j >> shift) * kEntry + (j & (members - 1)) * layout.member_pitch;
     Walk<Math, kInputs, Shallow> walk(arguments.walk, static_cast<const T*>(sweep.couplings), slot);
     const Lane& lane = walk.lane;
-    const int own_logit = kept<T>(slot + lane.index), own_factors = kept<T>(slot + 4 * lane.g);
-    const int own_row = kept<T>(rank * layout.member_pitch + (threadIdx.x >> shift));
-    const int entries = keep((arguments.walk.shape.outputs - rank + members - 1) >> shift);
+    const int own_logit = kept_if_room<T>(slot + lane.index),
+              own_factors = kept_if_room<T>(slot + 4 * lane.g);
+    const int own_row = kept_if_room<T>(rank * layout.member_pitch + (threadIdx.x >> shift));
+    const int entries = keep_if_room((arguments.walk.shape.outputs - rank + members - 1) >> shift);
     T* plane = static_cast<T*>(sweep.plane);
 
     T probe[4][4], sums[4][4] = {};
@@ -116,7 +117,7 @@ int fused_inputs(const DensePlan& plan) {
 
 WalkGrid fused_grid(const DenseContext& context, bool is_backward) {
   const int inputs = fused_inputs(context.plan), size = RowLayout(inputs, context.shape.outputs).size;
-  return walk_grid(context, inputs, context.shape.outputs, is_backward ? size : 0, size);
+  return walk_grid(context, inputs, context.shape.outputs, walk_warps(context), is_backward ? size : 0, size);
 }
 
 }  // namespace

@@ -14,6 +14,8 @@ struct Device {
   int capability;  // 75 for 7.5
   int shared_per_block, shared_per_processor;
 
+  bool copies_take_registers() const { return capability < 80; }
+
   // Blocks that a multiprocessor holds, if its registers suffice. The system keeps 1 KB for each.
   int blocks_that_fit(Index shared_bytes) const {
     return clamp(shared_per_processor / (round_up(shared_bytes, 256) + 1024), 1, 16);

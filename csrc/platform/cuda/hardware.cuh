@@ -61,8 +61,17 @@ inline void enter_device(int device) {
   }
 }
 
+// Before compute capability 8.0, which is to say on a T4, an `AsyncCopy` holds its bytes in registers.
+HCAPS_INLINE constexpr bool copies_take_registers() {
+#if __CUDA_ARCH__ >= 800
+  return false;
+#else
+  return true;
+#endif
+}
+
 template <class Kernel, class Arguments>
-__global__ void __launch_bounds__(Kernel::kMaxThreads, Kernel::kMinBlocks)
+__global__ void __launch_bounds__(Kernel::max_threads(copies_take_registers()), Kernel::kMinBlocks)
     entry(const __grid_constant__ Arguments arguments) {
 #ifdef __CUDA_ARCH__
   if constexpr (10 * Kernel::kCapability <= __CUDA_ARCH__) {
@@ -126,26 +135,43 @@ HCAPS_DEVICE int keep(int value) { return __shfl_xor_sync(0xffffffffu, value, 0)
 // In a form that ptxas knows to be the same in all lanes.
 HCAPS_DEVICE int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / kWarp, 0); }
 
-// If it is `wanted`, starts a copy of 16 aligned bytes from global to shared memory. Where the source is not
-// `present`, it is not read, and the target gets zeros. Before compute capability 8.0 it goes through
-// registers.
-HCAPS_DEVICE void copy_async(void* target, const void* source, bool present, bool wanted = true) {
+// A copy of 16 aligned bytes from global to shared memory, which is in flight from `start` until `finish` and
+// `wait_for_copies`. On a T4 the bytes arrive in registers, and `finish` stores them.
+class AsyncCopy {
+ public:
+  // Does nothing unless it is `wanted`. Where the source is not `present`, it is not read, and the target
+  // gets zeros.
+  HCAPS_DEVICE void start(void* target, const void* source, bool present, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "{ .reg .pred absent, wanted; setp.eq.u32 absent, %2, 0; setp.ne.u32 wanted, %3, 0;"
-      "  @wanted cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(
-          unsigned(__cvta_generic_to_shared(target))),
-      "l"(source), "r"(unsigned(present)), "r"(unsigned(wanted))
-      : "memory");
+    asm volatile(
+        "{ .reg .pred absent, wanted; setp.eq.u32 absent, %2, 0; setp.ne.u32 wanted, %3, 0;"
+        "  @wanted cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(
+            unsigned(__cvta_generic_to_shared(target))),
+        "l"(source), "r"(unsigned(present)), "r"(unsigned(wanted))
+        : "memory");
 #else
-  const uint4 bytes = present && wanted ? __ldg(static_cast<const uint4*>(source)) : uint4{};
-  if (wanted) {
-    *static_cast<uint4*>(target) = bytes;
-  }
+    // Not __ldg, which ptxas moves across barriers, to just before the store.
+    if (present && wanted) {
+      bytes_ = *static_cast<const uint4*>(source);
+    }
 #endif
-}
+  }
 
-// Waits for this thread's copies; other threads see them after a barrier.
+  // Takes the same arguments again, since keeping them would take more registers.
+  HCAPS_DEVICE void finish(void* target, bool wanted = true) {
+#if __CUDA_ARCH__ < 800
+    if (wanted) {
+      *static_cast<uint4*>(target) = bytes_;
+    }
+    bytes_ = {};  // which also frees the registers until the next start
+#endif
+  }
+
+ private:
+  uint4 bytes_{};
+};
+
+// Waits for this thread's finished copies; other threads see them after a barrier.
 HCAPS_DEVICE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");

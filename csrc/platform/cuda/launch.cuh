@@ -6,10 +6,14 @@
 namespace hcaps::cuda {
 
 // A kernel is a class with these launch bounds and a device function `run(arguments)`. It is left out of the
-// builds for GPUs under `Capability`.
-template <int MaxThreads, int MinBlocks = 1, int Capability = 75>
+// builds for GPUs under `Capability`. Where copies take registers, a kernel may need smaller blocks.
+template <int MaxThreads, int MinBlocks = 1, int Capability = 75, int MaxThreadsWithCopies = MaxThreads>
 struct Bounds {
   static constexpr int kMaxThreads = MaxThreads, kMinBlocks = MinBlocks, kCapability = Capability;
+
+  HCAPS_INLINE static constexpr int max_threads(bool copies_take_registers) {
+    return copies_take_registers ? MaxThreadsWithCopies : MaxThreads;
+  }
 };
 
 // Grids are one-dimensional, since the other two axes end at 65,535.

@@ -38,11 +38,22 @@ HCAPS_DEVICE void store_packet(Element* target, const Packet<T, Count>& packet) 
   write_memory(reinterpret_cast<Packet<Element, Count>*>(target), packet.template as<Element>());
 }
 
+// An `AsyncCopy` of four numbers.
 template <class T>
-HCAPS_DEVICE void copy_quad_async(T* target, const T* source, bool present, bool wanted) {
-  unrolled<sizeof(T) / 4>(
-      [&](int half) { copy_async(target + 2 * half, source + 2 * half, present, wanted); });
-}
+class QuadCopy {
+  static constexpr int kParts = sizeof(T) / 4;
+
+ public:
+  HCAPS_DEVICE void start(T* target, const T* source, bool present, bool wanted) {
+    unrolled<kParts>([&](int k) { parts_[k].start(target + 2 * k, source + 2 * k, present, wanted); });
+  }
+  HCAPS_DEVICE void finish(T* target, bool wanted) {
+    unrolled<kParts>([&](int k) { parts_[k].finish(target + 2 * k, wanted); });
+  }
+
+ private:
+  AsyncCopy parts_[kParts];
+};
 
 HCAPS_INLINE bool is_aligned(const Tensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0;

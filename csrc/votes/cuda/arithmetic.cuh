@@ -71,8 +71,9 @@ struct Plain {
       unrolled<4>([&](int b) {
         const Quad<T> sample = load_packet<4>(u + At::template sample<Inputs>(b) + 4 * half);
         unrolled<16>([&](int n) {
-          const T product = sample[n / 4] * rows[n % 4][n / 4];
-          result[b][n % 4] = half == 0 && n < 4 ? product : result[b][n % 4] + product;
+          // Starting from zero leaves the compiler one way to fuse these, so all kernels get the same bits.
+          const T sum = half == 0 && n < 4 ? 0 : result[b][n % 4];
+          result[b][n % 4] = sum + sample[n / 4] * rows[n % 4][n / 4];
         });
       });
     });

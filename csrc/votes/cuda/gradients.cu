@@ -116,7 +116,7 @@ void VoteGradients::run(Operands operands, const VoteGradient& gradient) const {
       with_math(context_.plan.arithmetic, [&](auto math) {
         using Math = decltype(math);
         // The usual numbers of terms have builds of their own, in the usual arithmetics.
-        if constexpr (Math::kCapability >= 80 && !std::is_same_v<Math, Half<Float16>>) {
+        if constexpr (!std::is_same_v<Math, Plain<double>> && !std::is_same_v<Math, Half<Float16>>) {
           if (count == 2 || count == 4) {
             return count == 2 ? start(GradientsKernel<Math, 2>{}) : start(GradientsKernel<Math, 4>{});
           }

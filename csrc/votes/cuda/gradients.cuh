@@ -64,6 +64,8 @@ class Gradient {
   using Left = T[2][4];
   static constexpr int kInputs = Math::kGradientInputs, kRightCopies = kInputs * At::kRowChunks / 4;
   static constexpr int kCapsuleWarps = 4, kSamples = OfWeight ? 4 : 2;
+  // Only a fixed number of copies can be in flight in a T4's registers. It waits for those of further terms.
+  static constexpr int kTermCopies = Terms > 0 ? Terms : 1;
 
  public:
   HCAPS_DEVICE Gradient(const GradientArguments& arguments, unsigned block)
@@ -110,7 +112,7 @@ class Gradient {
       HCAPS_UNROLL_BY(1)
       do {
         HCAPS_TALLY;
-        wait_for_copies();
+        finish_fetch(stage);
         __syncthreads();
         if (next_lap_ == laps_) {
           HCAPS_TALLY;
@@ -214,26 +216,48 @@ class Gradient {
     aim_at_terms();
   }
 
-  HCAPS_DEVICE void fetch(int stage) {
+  HCAPS_DEVICE Element* right_target(int stage, int k) const {
     constexpr int kRows = 2 * kWarp / At::kRowChunks;  // between a thread's copies
+    const int apart = OfWeight ? At::right(kRows / kInputs) : kRows / kSlice * At::kRightSize;
+    return shared_at<Element>(stage + right_slot_) + k * apart;
+  }
+  HCAPS_DEVICE bool copies_terms() const { return 4 * (warp_ - kCapsuleWarps) < stage_.inputs; }
+
+  HCAPS_DEVICE void finish_fetch(int stage) {
+    unrolled<kRightCopies>([&](int k) { right_copies_[k].finish(right_target(stage, k)); });
+    int slot = stage + term_slot_;
+    constant_copy_.finish(shared_at<T>(slot), warp_ < kCapsuleWarps);
+    unrolled<kTermCopies>([&](int term) {
+      term_copies_[term].finish(shared_at<T>(slot) + Stage::kCapsules, copies_terms());
+      slot += stage_.term_bytes;
+    });
+    wait_for_copies();
+  }
+
+  HCAPS_DEVICE void fetch(int stage) {
     unrolled<kRightCopies>([&](int k) {
-      const int apart = OfWeight ? At::right(kRows / kInputs) : kRows / kSlice * At::kRightSize;
-      copy_async(shared_at<Element>(stage + right_slot_) + k * apart, moved(right_, k * role_.second_right),
-                 next_lap_ < right_laps_[k]);
+      right_copies_[k].start(right_target(stage, k), moved(right_, k * role_.second_right),
+                             next_lap_ < right_laps_[k]);
     });
     right_ = moved(right_, role_.next_right);
 
-    const bool copies_capsules = warp_ < kCapsuleWarps, copies = 4 * (warp_ - kCapsuleWarps) < stage_.inputs;
-    const bool present = next_lap_++ < term_laps_;
+    const bool copies_capsules = warp_ < kCapsuleWarps, present = next_lap_++ < term_laps_;
     const auto source = [&](const void* numbers) { return moved(static_cast<const T*>(numbers), term_at_); };
     int slot = stage + term_slot_;
-    copy_quad_async(shared_at<T>(slot), source(arguments_.constant_capsules),
-                    present && arguments_.constant_capsules, copies_capsules);
+    constant_copy_.start(shared_at<T>(slot), source(arguments_.constant_capsules),
+                         present && arguments_.constant_capsules, copies_capsules);
     const auto& sources = arguments_.sources[!copies_capsules];
-    each_term(0, [&](int term) {
-      copy_quad_async(shared_at<T>(slot) + Stage::kCapsules, source(sources[term]),
-                      present && (Terms > 0 || arguments_.has_terms), copies);
+    const auto start = [&](QuadCopy<T>& copy, int term) {
+      T* target = shared_at<T>(slot) + Stage::kCapsules;
+      copy.start(target, source(sources[term]), present && (Terms > 0 || arguments_.has_terms),
+                 copies_terms());
       slot += stage_.term_bytes;
+      return target;
+    };
+    unrolled<kTermCopies>([&](int term) { start(term_copies_[term], term); });
+    each_term(kTermCopies, [&](int term) {
+      QuadCopy<T> further;
+      further.finish(start(further, term), copies_terms());
     });
 
     // All slices of a capsule share their plane.
@@ -351,6 +375,8 @@ class Gradient {
   int right_slot_, right_laps_[kRightCopies];
   Index term_at_;
   int term_slot_, term_laps_;
+  AsyncCopy right_copies_[kRightCopies];
+  QuadCopy<T> constant_copy_, term_copies_[kTermCopies];
 };
 
 template <class Math, int Terms, bool OfVotes = false>

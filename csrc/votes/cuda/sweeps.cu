@@ -62,13 +62,15 @@ class PlaneWriter {
   int unwritten_;
 };
 
-// More warps leave each fewer registers, too few for a deep walk or an agreement of three products.
-template <class Math, bool MoreWarps>
+// More warps leave each fewer registers: too few for a deep walk, and for an agreement that has three
+// products or keeps its copies there.
+template <class Math, bool MoreWarps, bool MoreWarpsWithCopies = MoreWarps>
 using SweepBounds = Bounds<(MoreWarps ? kMostWarpsWithoutPlane : kMostWarps) * kWarp,
-                           sizeof(typename Math::Real) == 4 ? 2 : 1, Math::kCapability>;
+                           sizeof(typename Math::Real) == 4 ? 2 : 1, Math::kCapability,
+                           (MoreWarpsWithCopies ? kMostWarpsWithoutPlane : kMostWarps) * kWarp>;
 
 template <class Math, bool Shallow>
-struct AgreementKernel : SweepBounds<Math, Shallow && !std::is_same_v<Math, Tf32<true>>> {
+struct AgreementKernel : SweepBounds<Math, Shallow && !std::is_same_v<Math, Tf32<true>>, false> {
   using T = typename Math::Real;
   static constexpr int kInputs = kGroup<Math>;
 
@@ -147,7 +149,7 @@ struct TransformKernel : SweepBounds<Math, Shallow> {
   HCAPS_DEVICE static void run(const TransformArguments& arguments) {
     const int slot = warp_index() * kInputs * kTile;
     Walk<Math, kInputs, Shallow> walk(arguments.walk, static_cast<const T*>(arguments.plane), slot);
-    const int own_factors = kept<T>(slot + 4 * walk.lane.g);
+    const int own_factors = kept_if_room<T>(slot + 4 * walk.lane.g);
     const T constant = arguments.constant;
     Quad<T> factors{{constant, constant, constant, constant}};
     T sums[4][4] = {};
@@ -171,16 +173,16 @@ WalkGrid transform_grid(const DenseContext& context, bool has_plane) {
   with_math(context.plan.arithmetic, [&](auto math) { group = kGroup<decltype(math)>; });
   const int warps =
       warps_for(context.shape, has_plane || !is_shallow(context) ? kMostWarps : kMostWarpsWithoutPlane);
-  return walk_grid(context, group, warps, has_plane ? warps * group * kTile : 0, 0);
+  return walk_grid(context, group, warps, walk_warps(context), has_plane ? warps * group * kTile : 0, 0);
 }
 
 template <class Kernel>
 void launch_agreement(const DenseContext& context, Operands operands, const void* capsules, Operands other,
                       void* plane) {
-  const int warps =
-      warps_for(context.shape, context.shape.slices > 1 ? kMostWarps : Kernel::kMaxThreads / kWarp);
+  const int most = Kernel::max_threads(context.device.copies_take_registers()) / kWarp;
+  const int warps = warps_for(context.shape, context.shape.slices > 1 ? kMostWarps : most);
   const int spare = context.shape.slices > 1 ? warps * Kernel::kInputs * kTile : 0;
-  const WalkGrid grid = walk_grid(context, Kernel::kInputs, warps, 0, spare);
+  const WalkGrid grid = walk_grid(context, Kernel::kInputs, warps, most * Kernel::kMinBlocks, 0, spare);
   launch_walk<Kernel>(context, AgreementArguments{{context.shape, grid, operands}, capsules, other, plane});
 }
 

@@ -3,7 +3,8 @@
 //
 // A block takes one tile of samples and one chunk of inputs; each warp takes one column. The next stage,
 // which is one step of d of a group of inputs, is copied into shared memory while this one is used. u is
-// fetched and rounded once for all warps. Whatever lies past the batch or the chunk reads as zeros.
+// fetched and rounded once for all warps. On a T4 the copies wait in registers meanwhile. Whatever lies past
+// the batch or the chunk reads as zeros.
 #pragma once
 
 #include "votes/cuda/arithmetic.cuh"
@@ -33,6 +34,23 @@ void with_walk(const DenseContext& context, Body body) {
 template <class Math, bool Shallow>
 constexpr int kWalkWarps = Shallow ? 20 : 64 / sizeof(typename Math::Real);
 
+inline int walk_warps(const DenseContext& context) {
+  int warps;
+  with_walk(context,
+            [&](auto math, auto shallow) { warps = kWalkWarps<decltype(math), decltype(shallow)::value>; });
+  return warps;
+}
+
+// `keep` and `kept` for a walk. Where its copies take registers, it has none to spare for these.
+template <class Integer>
+HCAPS_DEVICE Integer keep_if_room(Integer value) {
+  return copies_take_registers() ? value : sizeof(Integer) > 4 ? keep_wide(value) : keep(value);
+}
+template <class T>
+HCAPS_DEVICE int kept_if_room(int count) {
+  return keep_if_room<int>(count * sizeof(T));
+}
+
 struct WalkGrid {
   int warps;
   Divisor column_blocks;
@@ -48,8 +66,10 @@ inline int warps_for(const DenseShape& shape, int most) {
   return ceil_div(shape.outputs, ceil_div(shape.outputs, most / shape.slices)) * shape.slices;
 }
 
-// `plane_size` and `spare_size` count numbers of the arithmetic's type.
-inline WalkGrid walk_grid(const DenseContext& context, int group, int warps, int plane_size, int spare_size) {
+// `plane_size` and `spare_size` count numbers of the arithmetic's type. A multiprocessor has registers for
+// `resident_warps` of the kernel's warps.
+inline WalkGrid walk_grid(const DenseContext& context, int group, int warps, int resident_warps,
+                          int plane_size, int spare_size) {
   const DenseShape& shape = context.shape;
   const int real = element_bytes(context.plan.real()), element = element_bytes(context.plan.element());
   WalkGrid grid{warps, Divisor(ceil_div(shape.columns, warps))};
@@ -65,8 +85,7 @@ inline WalkGrid walk_grid(const DenseContext& context, int group, int warps, int
 
   // One full wave of blocks if that keeps most of the chip busy, else several. Chunks of 8 inputs or more
   // keep the partial sums under an eighth of the votes.
-  const Index resident = clamp((is_shallow(context) ? 20 : 64 / real) / warps, 1,
-                               context.device.blocks_that_fit(grid.shared_bytes));
+  const Index resident = clamp(resident_warps / warps, 1, context.device.blocks_that_fit(grid.shared_bytes));
   const Index wave = context.device.processors * resident,
               per_chunk = Index{shape.tiles} * grid.column_blocks;
   const bool one_wave = wave / per_chunk * per_chunk * 8 >= wave * 7;
@@ -100,7 +119,7 @@ class Walk {
   static constexpr int kMatrix = kSlice * kStep, kWeights = At::template sample<Inputs>(kTile);
   // In copies of 16 bytes.
   static constexpr int kMatrixCopies = kSlice * At::kRowChunks, kSampleCopies = Inputs * At::kRowChunks,
-                       kUCopies = kTile * kSampleCopies;
+                       kUCopies = kTile * kSampleCopies, kWeightCopies = Inputs * kMatrixCopies / kWarp;
   static constexpr int kNever = 0x7fffffff;
 
  public:
@@ -110,9 +129,9 @@ class Walk {
   HCAPS_DEVICE Walk(const WalkArguments& arguments, const T* plane, int plane_slot)
       : warp(warp_index()), shape_(arguments.shape), grid_(arguments.grid), plane_(plane), has_plane_(plane) {
     const auto [rest, tile] = shape_.tiles.split(blockIdx.x);  // neighbouring blocks read the same weights
-    const auto [own_chunk, column_block] = grid_.column_blocks.split(rest);
+    const auto [own_chunk, own_block] = grid_.column_blocks.split(rest);
     first_sample = tile * kTile;
-    chunk = own_chunk;
+    chunk = own_chunk, column_block = own_block;
     column = column_block * grid_.warps + warp;
     // Spare warps repeat the last column, to keep step at the barriers.
     writes = column < shape_.columns;
@@ -121,22 +140,23 @@ class Walk {
     first_input = chunk * grid_.chunk_inputs;
     inputs = unfetched_ = least(grid_.chunk_inputs, shape_.inputs - first_input);
 
-    const int weight_input = lane.index / kMatrixCopies, e = lane.index / At::kRowChunks % kSlice;
+    const int input = lane.index / kMatrixCopies, e = lane.index / At::kRowChunks % kSlice;
     const int d = lane.index % At::kRowChunks * At::kChunk, warp_weights = kWeights + warp * Inputs * kMatrix;
     weight_ = static_cast<const Element*>(arguments.operands.weight) +
-              shape_.weight_at(first_input + weight_input, column) + (e * depth() + d);
-    weight_slot_ = kept<Element>(warp_weights + weight_input * kMatrix + At::weight(e, d));
+              shape_.weight_at(first_input + input, column) + (e * depth() + d);
+    weight_slot_ = kept_if_room<Element>(warp_weights + input * kMatrix + At::weight(e, d));
     u_ = static_cast<const Element*>(arguments.operands.u) +
          shape_.u_at(first_sample + threadIdx.x / kSampleCopies, first_input + u_input()) + d;
     u_slot_ = u_slot(threadIdx.x);
-    u_needs_ = keep(has_sample(threadIdx.x) ? u_input() : kNever);
-    plane_at_ = keep_wide(
+    u_needs_ = keep_if_room(has_sample(threadIdx.x) ? u_input() : kNever);
+    plane_at_ = keep_if_room(
         (shape_.plane_at(first_input + lane.index / 8, output) + (first_sample + lane.index % 8 * 4)) *
         sizeof(T));
-    plane_slot_ = kept<T>(plane_slot + 4 * lane.index);
-    own_u_ = kept<Element>(Math::template own_u<Inputs>(lane));
-    own_weight_ = kept<Element>(warp_weights + Math::own_weight(lane));
-    fetch(grid_.first_stage);
+    plane_slot_ = kept_if_room<T>(plane_slot + 4 * lane.index);
+    own_u_ = kept_if_room<Element>(Math::template own_u<Inputs>(lane));
+    own_weight_ = kept_if_room<Element>(warp_weights + Math::own_weight(lane));
+    fetch_weights(grid_.first_stage);
+    fetch_rest(grid_.first_stage);
     stage_ = grid_.both_stages - grid_.first_stage;
   }
 
@@ -144,18 +164,11 @@ class Walk {
 
   // Moves on to the next stage. All warps call this together, once for each step of each group.
   HCAPS_DEVICE void advance() {
-    const int other = stage_;
-    stage_ = grid_.both_stages - stage_;
-    wait_for_copies();
-    if constexpr (Math::kRoundsInPlace) {
-      if (threadIdx.x < kUCopies) {
-        Math::round_in_place(shared_at<float>(stage_ + u_slot_));
-      }
-      each_further_u([&](unsigned copy) { Math::round_in_place(shared_at<float>(stage_ + u_slot(copy))); });
-    }
+    const int other = turn_to_next_stage();
     __syncthreads();
     if (unfetched_ > 0) {
-      fetch(other);
+      fetch_weights(other);
+      fetch_rest(other);
     }
   }
 
@@ -179,13 +192,11 @@ class Walk {
 
   // Advances through the next group.
   HCAPS_DEVICE void whole_votes(Tile (&votes)[Inputs]) {
-    advance();
-    unrolled<Inputs>([&](int n) { step_votes(votes[n], n); });
+    advance_and([&](int n) { step_votes(votes[n], n); });
     HCAPS_UNROLL_BY(1)
     for (int step = 1; step < steps(); step++) {
       HCAPS_TALLY;
-      advance();
-      unrolled<Inputs>([&](int n) {
+      advance_and([&](int n) {
         Tile more;
         step_votes(more, n);
         unrolled<16>([&](int k) { votes[n][k / 4][k % 4] += more[k / 4][k % 4]; });
@@ -237,7 +248,7 @@ class Walk {
 
   const Lane lane;
   const int warp;
-  int chunk, column, output, first_input, inputs, first_sample;
+  int chunk, column_block, column, output, first_input, inputs, first_sample;
   bool writes;
 
  private:
@@ -270,23 +281,75 @@ class Walk {
     });
   }
 
-  HCAPS_DEVICE void fetch(int stage) {
+  // A lane's copy k of the weights lies this many inputs and rows after its first.
+  HCAPS_DEVICE static int weight_input(int k) { return k * kWarp / kMatrixCopies; }
+  HCAPS_DEVICE static int weight_row(int k) { return k * kWarp / At::kRowChunks % kSlice; }
+  HCAPS_DEVICE Element* weight_target(int stage, int k) const {
+    return shared_at<Element>(stage + weight_slot_) + weight_input(k) * kMatrix + weight_row(k) * kStep;
+  }
+  HCAPS_DEVICE T* plane_target(int stage) const {
+    return shared_at<T>(stage + grid_.plane_offset + plane_slot_);
+  }
+  HCAPS_DEVICE bool copies_plane() const { return has_plane_ && lane.index < 8 * Inputs; }
+
+  // Completes this thread's copies into it, and returns the stage that it leaves.
+  HCAPS_DEVICE int turn_to_next_stage() {
+    const int other = stage_;
+    stage_ = grid_.both_stages - stage_;
+    unrolled<kWeightCopies>([&](int k) { weight_copies_[k].finish(weight_target(stage_, k)); });
+    plane_copy_.finish(plane_target(stage_), copies_plane());
+    u_copy_.finish(shared_at<Element>(stage_ + u_slot_), threadIdx.x < kUCopies);
+    wait_for_copies();
+    if constexpr (Math::kRoundsInPlace) {
+      if (threadIdx.x < kUCopies) {
+        Math::round_in_place(shared_at<float>(stage_ + u_slot_));
+      }
+      each_further_u([&](unsigned copy) { Math::round_in_place(shared_at<float>(stage_ + u_slot(copy))); });
+    }
+    return other;
+  }
+
+  // Advances, and calls products(n) for each input. A kernel that holds whole votes has registers for only
+  // the weights' copies during those, so on a T4 the small rest is in flight during the kernel's other work.
+  template <class Products>
+  HCAPS_DEVICE void advance_and(Products products) {
+    if (!copies_take_registers()) {
+      advance();
+      return unrolled<Inputs>(products);
+    }
+    const int other = turn_to_next_stage();
+    if (unfetched_ > 0) {
+      fetch_weights(other);
+    }
+    __syncthreads();  // also keeps ptxas from moving those loads behind the products
+    unrolled<Inputs>(products);
+    if (unfetched_ > 0) {
+      fetch_rest(other);
+    }
+  }
+
+  HCAPS_DEVICE void fetch_weights(int stage) {
     const Element* weight = weight_;
-    unrolled<Inputs * kMatrixCopies / kWarp>([&](int k) {
-      const int n = k * kWarp / kMatrixCopies, e = k * kWarp / At::kRowChunks % kSlice;
-      if (k > 0 && e == 0) {
+    unrolled<kWeightCopies>([&](int k) {
+      if (k > 0 && weight_row(k) == 0) {
         weight = moved(weight, grid_.input_weights * ceil_div(kWarp, kMatrixCopies));
       }
-      copy_async(shared_at<Element>(stage + weight_slot_) + n * kMatrix + e * kStep, weight + e * depth(),
-                 n + lane.index / kMatrixCopies < unfetched_);
+      weight_copies_[k].start(weight_target(stage, k), weight + weight_row(k) * depth(),
+                              weight_input(k) + lane.index / kMatrixCopies < unfetched_);
     });
-    copy_quad_async(shared_at<T>(stage + grid_.plane_offset + plane_slot_), moved(plane_, plane_at_),
-                    lane.index < 8 * unfetched_, has_plane_ && lane.index < 8 * Inputs);
-    copy_async(shared_at<Element>(stage + u_slot_), u_, u_needs_ < unfetched_, threadIdx.x < kUCopies);
+  }
+
+  HCAPS_DEVICE void fetch_rest(int stage) {
+    plane_copy_.start(plane_target(stage), moved(plane_, plane_at_), lane.index < 8 * unfetched_,
+                      copies_plane());
+    u_copy_.start(shared_at<Element>(stage + u_slot_), u_, u_needs_ < unfetched_, threadIdx.x < kUCopies);
+    // A T4 waits for these at once. Its multiprocessors have many such small blocks to turn to meanwhile.
     each_further_u([&](unsigned copy) {
-      copy_async(shared_at<Element>(stage + u_slot(copy)),
-                 u_ + shape_.u_at((copy - threadIdx.x) / kSampleCopies, 0),
-                 has_sample(copy) && u_input() < unfetched_);
+      AsyncCopy further;
+      Element* target = shared_at<Element>(stage + u_slot(copy));
+      further.start(target, u_ + shape_.u_at((copy - threadIdx.x) / kSampleCopies, 0),
+                    has_sample(copy) && u_input() < unfetched_);
+      further.finish(target);
     });
 
     if (Shallow || ++step_ == shape_.steps) {
@@ -308,6 +371,8 @@ class Walk {
   const Element *weight_, *u_;
   Index plane_at_;
   int weight_slot_, u_slot_, plane_slot_, u_needs_, unfetched_, step_ = 0;
+  AsyncCopy weight_copies_[kWeightCopies], u_copy_;
+  QuadCopy<T> plane_copy_;
 };
 
 }  // namespace hcaps::cuda

@@ -1,6 +1,6 @@
 // Runs a grid, one block at a time. Each warp goes as far as it can before the next one starts, in either
 // order, so that a missing barrier gives a wrong result. Shared memory starts as NaN, and an asynchronous
-// copy's target stays NaN until it is waited for.
+// copy's target stays NaN until it is waited for. On a T4 it keeps its old bytes until the copy is finished.
 #include <cxxabi.h>
 
 #include <deque>
@@ -34,7 +34,8 @@ struct Fiber {
   Context context;
   Stop stop;
   Site site;
-  std::vector<Copy> copies;
+  int unfinished_copies;
+  std::vector<Copy> copies;  // finished, and not yet waited for
 };
 
 std::deque<shim::KernelRecord>& records() {
@@ -64,7 +65,8 @@ void yield(Stop stop, Site site = {}) {
 
 void enter_fiber() {
   (*kernel)();
-  shim::check(fibers[threadIdx.x].copies.empty(), "a thread ended with a copy in flight");
+  const Fiber& fiber = fibers[threadIdx.x];
+  shim::check(!fiber.unfinished_copies && fiber.copies.empty(), "a thread ended with a copy in flight");
   yield(Stop::kFinished);
 }
 
@@ -96,6 +98,7 @@ void run_block(int threads) {
   std::fill(shared.begin(), shared.end(), char(0xff));
   for (int thread = 0; thread < threads; thread++) {
     fibers[thread].context.prepare(&stacks[thread * kStackBytes], kStackBytes, enter_fiber);
+    fibers[thread].unfinished_copies = 0;
     fibers[thread].copies.clear();
   }
   for (const int warps = threads / kWarp;;) {
@@ -123,25 +126,39 @@ void __syncthreads(Site site) { yield(Stop::kBarrier, site); }
 char* shared_memory() { return shared.data(); }
 Device describe_device(int) { return settings.device; }
 
-// The source is read at once, so that the kernel cannot count on a later write to it. Before compute
-// capability 8.0 the copy also arrives at once.
-void copy_async(void* target, const void* source, bool present, bool wanted) {
+bool copies_take_registers() { return settings.device.copies_take_registers(); }
+
+// The source is read at once, so that the kernel cannot count on a later write to it.
+void AsyncCopy::start(void* target, const void* source, bool present, bool wanted) {
+  shim::check(!target_, "a copy was started again before it was finished");
   if (!wanted) {
     return;
   }
   shim::check(shim::is_shared(target, 16) && is_aligned(target, 16) && is_aligned(source, 16),
               "an asynchronous copy is misplaced");
-  Copy copy{target};
+  target_ = target;
+  fibers[threadIdx.x].unfinished_copies++;
+  memset(bytes_, 0, 16);
   if (present) {
-    memcpy(copy.bytes, source, 16);
+    memcpy(bytes_, source, 16);
     recorder::access(nullptr, source, 16, false);
   }
   recorder::access(__builtin_return_address(0), target, 16, true);
-  memset(target, 0xff, 16);
-  fibers[threadIdx.x].copies.push_back(copy);
-  if (settings.device.capability < 80) {
-    wait_for_copies();
+  if (!copies_take_registers()) {  // the target may change at any time from now on
+    memset(target, 0xff, 16);
   }
+}
+
+// Before compute capability 8.0 this is the store from registers.
+void AsyncCopy::finish(void* target, bool wanted) {
+  shim::check(target_ == (wanted ? target : nullptr), "a copy was not finished as it was started");
+  if (!wanted) {
+    return;
+  }
+  target_ = nullptr;
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.unfinished_copies--;
+  memcpy(copies_take_registers() ? target : fiber.copies.emplace_back(Copy{target}).bytes, bytes_, 16);
 }
 
 void wait_for_copies() {
@@ -180,7 +197,7 @@ void shim::fail_if_told_to() {
   }
 }
 
-shim::KernelRecord* shim::enrol(const std::type_info& kernel, int max_threads, int capability) {
+shim::KernelRecord* shim::enrol(const std::type_info& kernel, int (*max_threads)(bool), int capability) {
   const std::unique_ptr<char, void (*)(void*)> name(
       abi::__cxa_demangle(kernel.name(), nullptr, nullptr, nullptr), free);
   return &records().emplace_back(KernelRecord{name.get(), max_threads, capability});
@@ -191,7 +208,8 @@ void shim::run_grid(KernelRecord& record, unsigned blocks, int threads, int shar
   require(blocks > 0 && blocks <= 0x7fffffff, "a grid is empty or too large");
   require(threads > 0 && threads <= kMaxThreads && threads % kWarp == 0,
           "a block is not 1 to 32 whole warps");
-  require(threads <= record.max_threads, "a block is larger than its kernel's launch bounds");
+  require(threads <= record.max_threads(copies_take_registers()),
+          "a block is larger than its kernel's launch bounds");
   require(shared_bytes <= settings.device.shared_per_block, "a block wants too much shared memory");
   require(record.capability <= settings.device.capability, "a kernel is not built for this GPU");
   fail_if_told_to();

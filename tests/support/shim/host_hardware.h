@@ -53,14 +53,15 @@ namespace shim {
 
 struct KernelRecord {
   std::string name;
-  int max_threads, capability;
+  int (*max_threads)(bool copies_take_registers);
+  int capability;
   long launches = 0;
 };
 
-KernelRecord* enrol(const std::type_info& kernel, int max_threads, int capability);
+KernelRecord* enrol(const std::type_info& kernel, int (*max_threads)(bool), int capability);
 // Set when the module loads, for every kernel that the sources could launch.
 template <class Kernel>
-inline KernelRecord* const kRecord = enrol(typeid(Kernel), Kernel::kMaxThreads, Kernel::kCapability);
+inline KernelRecord* const kRecord = enrol(typeid(Kernel), Kernel::max_threads, Kernel::kCapability);
 
 void run_grid(KernelRecord& kernel, unsigned blocks, int threads, int shared_bytes,
               const std::function<void()>& body);
@@ -100,7 +101,16 @@ void write_memory(Value* target, const Value& value) {
   *target = value;
 }
 
-void copy_async(void* target, const void* source, bool present, bool wanted = true);
+bool copies_take_registers();
+class AsyncCopy {
+ public:
+  void start(void* target, const void* source, bool present, bool wanted = true);
+  void finish(void* target, bool wanted = true);
+
+ private:
+  void* target_ = nullptr;  // while it is in flight
+  char bytes_[16];
+};
 void wait_for_copies();
 
 // These are in instructions.cpp.
