@@ -74,9 +74,17 @@ def _routing_case(
 
 
 def _dynamic_routing() -> Iterator[Case]:
-    # There are kernels for few and many outputs, for D up to 8 and beyond, and for 2, 3 and more iterations.
-    for batch, in_dim, outputs, iterations in ((33, 8, 3, 2), (5, 12, 3, 3), (5, 8, 17, 4), (5, 12, 17, 2)):
-        shapes = [(batch, 3, in_dim), (3, outputs, 16, in_dim), (batch, outputs, 16)]
+    # There are kernels for few and many outputs, for D up to 8 and beyond, for E beyond 16, and for 2, 3 and
+    # more iterations.
+    for batch, in_dim, outputs, out_dim, iterations in (
+        (33, 8, 3, 16, 2),
+        (5, 12, 3, 16, 3),
+        (5, 8, 21, 16, 2),
+        (5, 12, 17, 16, 2),
+        (5, 8, 2, 20, 4),
+        (5, 12, 2, 20, 2),
+    ):
+        shapes = [(batch, 3, in_dim), (3, outputs, out_dim, in_dim), (batch, outputs, out_dim)]
         for dtype, weights in MIXES:
             yield _routing_case(f"routing to {outputs} outputs", iterations, shapes, [dtype, weights, dtype])
     for dtype in FULL:

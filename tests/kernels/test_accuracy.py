@@ -25,7 +25,7 @@ AWKWARD = [
     Case((4, 11, 5, 4, 11), 1),
     Case((3, 6, 4, 3, 4), 9),
     Case((2, 9, 8, 16, 16), 2),  # the widest fused block
-    Case((17, 6, 8, 17, 16), 3),  # one more column, and no longer fused
+    Case((17, 6, 8, 17, 16), 3),  # one more column, which takes a pair of kernels
     Case((3, 7, 20, 4, 40), 3),  # several steps of d and slices of e
     Case((2, 5, 9, 7, 33), 2),
     Case((3, 3, 64, 2, 64), 2),

@@ -79,7 +79,7 @@ def test_any_backward_plan_follows_any_forward_plan(path, case):
     ("gpu", "case", "dtype", "default"),
     [
         ("H100", Case((128, 1152, 8, 10, 16), 3), torch.float32, "3xtf32-fused-large"),
-        ("A100", Case((32, 256, 8, 100, 16), 2), torch.float32, "3xtf32"),
+        ("A100", Case((32, 256, 8, 100, 16), 2), torch.float32, "3xtf32-fused"),
         ("RTX 4090", Case((32, 64, 8, 10, 16), 2), torch.float32, "float32-fused"),
         ("RTX 4090", Case((32, 64, 8, 10, 16), 2), torch.float16, "float16-fused"),
         ("T4", Case((32, 64, 8, 10, 16), 2), torch.bfloat16, "float32-fused-large"),
@@ -104,6 +104,8 @@ def test_every_plan_stays_within_a_gpus_limits(monkeypatch, gpu, dtype):
         ((2, 3, 9, 8, 16), "dense"),
         ((2, 3, 8, 10, 128), "dense"),
         ((2, 3, 8, 20, 16), "dense"),
+        ((2, 3, 9, 64, 16), "dense"),
+        ((2, 3, 8, 240, 16), "dense"),
         ((1, 900, 128, 2, 4), "per-output"),
     ]:
         case = Case(sizes, 6, form)

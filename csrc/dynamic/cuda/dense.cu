@@ -2,6 +2,7 @@
 #include "dynamic/cuda/dense_steps.cuh"
 #include "dynamic/cuda/forms.h"
 #include "dynamic/cuda/fused.h"
+#include "dynamic/cuda/paired.h"
 #include "dynamic/schedule.h"
 
 namespace hcaps::cuda {
@@ -18,8 +19,10 @@ int plane_terms(const Problem& problem) {
 }
 
 DenseChoices choices_of(const Problem& problem) {
+  const DenseShape shape = shape_of(problem);
+  const bool is_double = problem.precision == Dtype::kFloat64;
   const bool fuses = problem.iterations > 1 && !problem.over_inputs && !problem.has_prior() &&
-                     can_fuse(shape_of(problem), problem.precision == Dtype::kFloat64);
+                     (can_fuse(shape, is_double) || can_pair(shape, is_double));
   return {problem.precision, problem.u.dtype, problem.weight.dtype, problem.allow_tf32,
           problem.batch,     fuses,           plane_terms(problem)};
 }
@@ -32,14 +35,19 @@ class DenseSteps {
         context_(context),
         shape_(context.shape),
         fused_(context.plan.fused && !problem.grad_coupling),
+        paired_(fused_ && can_pair(shape_, context.plan.is_double())),
         gradients_(context, plane_terms(problem), as_u(problem.grad_u), as_weight(problem.grad_weight)) {
     Operand u(as_u(problem.u), context.plan.element()),
         weight(as_weight(problem.weight), context.plan.element());
-    const int chunks = larger(fused_ ? fused_chunks(context, problem.is_backward()) : 0,
-                              larger(transform_chunks(context, true), transform_chunks(context, false)));
+    const bool is_backward = problem.is_backward();
+    sweep_chunks_ = paired_  ? paired_chunks(context, is_backward)
+                    : fused_ ? fused_chunks(context, is_backward)
+                             : transform_chunks(context, true);
+    const int chunks = larger(sweep_chunks_, is_backward ? 0 : transform_chunks(context, false));
     lay_out(problem, allocate, [&](Arena& kept, Arena& workspace) {
       history_.carve(problem, shape_.plane_size(), shape_.capsules_size, !fused_, kept, workspace);
       partial_sums_ = workspace.take<T>(chunks * shape_.capsules_size);
+      summaries_ = workspace.take<T>(paired_ ? summaries_size(context, is_backward) : 0);
       u.reserve(workspace);
       weight.reserve(workspace);
       gradients_.reserve(workspace);
@@ -111,12 +119,13 @@ class DenseSteps {
 
   void transform_by(const T* plane) {
     transform(context_, operands_, plane, problem_.uniform_coupling<T>(), partial_sums_);
-    pending_chunks_ = transform_chunks(context_, plane);
+    pending_chunks_ = plane ? sweep_chunks_ : transform_chunks(context_, false);
   }
 
   void fuse(const T* probe, const T* couplings, T* plane) {
-    fused_sweep(context_, operands_, {probe, couplings, plane, partial_sums_, problem_.leaky});
-    pending_chunks_ = fused_chunks(context_, couplings);
+    const FusedSweep sweep{probe, couplings, plane, partial_sums_, problem_.leaky};
+    paired_ ? paired_sweep(context_, operands_, sweep, summaries_) : fused_sweep(context_, operands_, sweep);
+    pending_chunks_ = sweep_chunks_;
   }
 
   template <bool Backward>
@@ -136,11 +145,12 @@ class DenseSteps {
   const Problem& problem_;
   const DenseContext& context_;
   const DenseShape& shape_;
-  const bool fused_;
+  const bool fused_, paired_;
   VoteGradients gradients_;
   History<T> history_{};
   Operands operands_;
-  T* partial_sums_;
+  T *partial_sums_, *summaries_;
+  int sweep_chunks_;
   int pending_chunks_ = 0;  // of the last transform
 };
 

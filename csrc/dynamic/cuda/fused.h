@@ -15,8 +15,10 @@ struct FusedSweep {
 };
 
 // A block needs a warp for every output, in the registers and shared memory of any GPU.
+inline int most_fused_outputs(bool is_double) { return is_double ? 8 : 16; }
+
 inline bool can_fuse(const DenseShape& shape, bool is_double) {
-  return shape.slices == 1 && shape.outputs <= (is_double ? 8 : 16);
+  return shape.slices == 1 && shape.outputs <= most_fused_outputs(is_double);
 }
 
 int fused_chunks(const DenseContext& context, bool is_backward);

@@ -106,4 +106,12 @@ HCAPS_DEVICE T add_across_quad(T a, T b, T c, T d) {
   return (upper ? high : low) + shuffle_xor(upper ? low : high, 2);
 }
 
+// Gives each of four adjacent lanes the numbers of all four.
+template <class T>
+HCAPS_DEVICE Quad<T> share_across_quad(T value) {
+  Quad<T> quad;
+  unrolled<4>([&](int t) { quad[t] = shuffle_xor(value, threadIdx.x % 4 ^ t); });
+  return quad;
+}
+
 }  // namespace hcaps::cuda

@@ -11,18 +11,26 @@ HCAPS_DEVICE double exponential(double x) { return exp(x); }
 HCAPS_DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
 HCAPS_DEVICE double reciprocal(double x) { return 1 / x; }
 
+// These two keep a row with nothing in it at zero.
+template <class T>
+HCAPS_DEVICE T finite_shift(T top) {
+  return top == minus_infinity<T>() ? 0 : top;
+}
+template <class T>
+HCAPS_DEVICE T reciprocal_or_zero(T sum) {
+  return sum == 0 ? 0 : reciprocal(sum);
+}
+
 // From each thread's largest logit, what to take from the logits.
 template <class T, class Team>
 HCAPS_DEVICE T softmax_shift(const Team& team, T top, bool leaky) {
-  top = Larger{}(team.reduce(top, Larger{}), leaky ? 0 : minus_infinity<T>());
-  return top == minus_infinity<T>() ? 0 : top;
+  return finite_shift(Larger{}(team.reduce(top, Larger{}), leaky ? 0 : minus_infinity<T>()));
 }
 
 // From each thread's sum of exponentials, their factor.
 template <class T, class Team>
 HCAPS_DEVICE T softmax_scale(const Team& team, T sum, T shift, bool leaky) {
-  sum = team.reduce(sum, Add{}) + (leaky ? exponential(-shift) : 0);
-  return sum == 0 ? 0 : reciprocal(sum);
+  return reciprocal_or_zero(team.reduce(sum, Add{}) + (leaky ? exponential(-shift) : 0));
 }
 
 // For a row that the team holds in registers, filled up with minus infinity.

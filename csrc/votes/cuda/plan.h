@@ -11,7 +11,7 @@ enum class Arithmetic { kFloat64, kFloat32, kThreeTf32, kTf32, kBFloat16, kFloat
 
 struct DensePlan {
   Arithmetic arithmetic;
-  bool fused;         // an agreement, a softmax and a transform share a kernel
+  bool fused;         // the softmax has no kernel of its own: a sweep is one kernel or a pair
   bool large_blocks;  // the gradients' blocks have 16 warps and not 8, which halves their reads of capsules
 
   Plan described() const;
