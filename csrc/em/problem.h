@@ -2,8 +2,6 @@
 // layer has one position, and class capsules have one window that covers the map.
 #pragma once
 
-#include <cmath>
-
 #include "common/memory.h"
 #include "common/shapes.h"
 
@@ -81,11 +79,6 @@ struct EmProblem {
   template <class T>
   HCAPS_INLINE T coupling_among(int windows) const {
     return windows_compete ? 1 / (T(windows) * outputs + T(epsilon)) : T(first_coupling);
-  }
-  // A negative activation has no meaning, and makes every result that it reaches NaN.
-  template <class T>
-  HCAPS_INLINE static T first_weight(T activation, T coupling) {
-    return activation < 0 ? T(NAN) : activation * coupling;
   }
   HCAPS_INLINE double inverse_temperature_at(int iteration) const {
     double rest = anneals;

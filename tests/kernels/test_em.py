@@ -110,6 +110,10 @@ AWKWARD = [
     # Windows that a CPU takes through all iterations alone, in parts and with several vectors of outputs.
     Case((2, 4, 3, 3), 19, options={"kernel_size": 2, "variant": "hahn", "iterations": 4, **STEADY}),
     Case((9, 3, 3, 40), 9, 2, {"kernel_size": 2, "variant": "hahn", "iterations": 2}),
+    # Long vectors, whose votes a CPU stores for a part of the batch.
+    Case((35, 6), 9, (37, 5), STEADY),
+    Case((2, 7, 8, 2), 3, (24, 4), {"kernel_size": 2, **STEADY}),
+    Case((3, 4, 5, 2), 18, (32, 3), {"iterations": 2, "variant": "hahn", **STEADY}),
     *(Case((2, 24), 2, side, {"iterations": 2}) for side in range(5, 9)),
 ]
 

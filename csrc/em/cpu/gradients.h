@@ -26,10 +26,12 @@ class EmGradients {
     return has_work && EmWindow<Part>::suits(part) && runs >= 8 ? runs : 0;
   }
 
+  bool sums_weight() const { return problem_.grad_weight && !EmStoredVotes<Part>::suits(problem_); }
+
   void carve(Arena& workspace, Index samples) {
     const Index runs = whole_runs(part_);
     splits_ = runs ? runs : clamp(32 / problem_.types, 1, samples);
-    totals_ = workspace.take<V>(problem_.grad_weight ? splits_ * part_.weight_vectors() : 0);
+    totals_ = workspace.take<V>(sums_weight() ? splits_ * part_.weight_vectors() : 0);
     memory_.carve(workspace, smaller(part_.threads, runs ? runs : splits_ * problem_.types),
                   [&](Arena& arena) {
                     if (runs) {
@@ -46,7 +48,7 @@ class EmGradients {
       Arena arena = memory_.of(thread);
       Run run(part_, arena);
       const Range samples{problem_.batch * task / splits_, problem_.batch * (task + 1) / splits_};
-      const Index size = problem_.grad_weight ? part_.weight_vectors() : 0;
+      const Index size = sums_weight() ? part_.weight_vectors() : 0;
       V* const total = totals_ + task * size;
       clear(problem_.grad_u, part_.pose_size(), samples, {0, problem_.types});
       clear(problem_.grad_a, 1, samples, {0, problem_.types});
@@ -70,7 +72,7 @@ class EmGradients {
 
   // After a part's iterations. A task takes some types in some samples.
   void add_part() const {
-    if (problem_.grad_weight && part_.samples.begin == 0) {
+    if (sums_weight() && part_.samples.begin == 0) {
       fill(reinterpret_cast<T*>(totals_), splits_ * part_.weight_vectors() * kLanes<T>);
     }
     const Pieces splits{part_.samples.size(), ceil_div(part_.samples.size(), splits_)};
@@ -130,7 +132,7 @@ class EmGradients {
 
   Index input_vectors() const { return part_.vectors_across * part_.matrix_size(); }
   Index type_vectors() const { return problem_.weight_inputs() / problem_.types * input_vectors(); }
-  V* carve_chain(Arena& arena) const { return arena.take<V>(problem_.grad_weight ? type_vectors() : 0); }
+  V* carve_chain(Arena& arena) const { return arena.take<V>(sums_weight() ? type_vectors() : 0); }
 
   void clear(const Tensor& gradient, Index size, Range samples, Range types) const {
     for (Index place = samples.begin * part_.map_positions();
@@ -140,7 +142,7 @@ class EmGradients {
   }
 
   void add_chain(Range windows, int type, V* chain, V* total) const {
-    if (problem_.grad_weight) {
+    if (sums_weight()) {
       fill(reinterpret_cast<T*>(chain), type_vectors() * kLanes<T>);
     }
     for (Index window = windows.begin; window < windows.end; window++) {
@@ -152,8 +154,7 @@ class EmGradients {
                                              HCAPS_LAMBDA { return own + slot.position * pitch; });
       }
     }
-    for (Index input = type; problem_.grad_weight && input < problem_.weight_inputs();
-         input += problem_.types) {
+    for (Index input = type; sums_weight() && input < problem_.weight_inputs(); input += problem_.types) {
       for (int vector = 0; vector < part_.vectors_across; vector++) {
         for (Index n = 0, at = part_.matrix_at(input, vector); n < part_.matrix_size(); n++) {
           total[at + n] += *chain++;

@@ -33,6 +33,8 @@ struct EmPart {
   T* first_couplings;  // for each position of the map
   Slot* slots;
   T* grad_a_by_window = nullptr;  // [window of the part][input], where windows go through their steps alone
+  // [window of the part][vector of outputs][input][e], where there is no packed weight (stored_votes.h)
+  V* stored_votes = nullptr;
   Range samples;
 
   EmPart(const EmProblem& problem, int threads)
@@ -71,6 +73,7 @@ struct EmPart {
     const Slot* slots;
     const T *poses, *activations, *first_couplings, *offsets;
     const V* weights;
+    V* stored_votes;
     Index inputs, outputs, first_output;
     int lanes;
 
@@ -92,7 +95,7 @@ struct EmPart {
     HCAPS_INLINE V vote_weights(const T* couplings, Index input) const {
       const T a = activation(input);
       return couplings                      ? a * read(couplings, input)
-             : lane_numbers<T>() < T(lanes) ? splat(EmProblem::first_weight(a, first_coupling(input)))
+             : lane_numbers<T>() < T(lanes) ? splat(a * first_coupling(input))
                                             : V{};
     }
 
@@ -119,6 +122,10 @@ struct EmPart {
           });
           each<kAtOnce * Side>(0, [&](int n) HCAPS_LAMBDA { visit(first + n, votes[n]); });
         });
+      } else if (stored_votes) {
+        for (int e = 0; e < out_dim; e++) {
+          visit(e, shift(e) + stored_votes[input * out_dim + e]);
+        }
       } else {
         for (int e = 0; e < out_dim; e++) {
           for (int row = 0; row < (Rows ? Rows : part.rows()); row++) {
@@ -144,10 +151,15 @@ struct EmPart {
             first_couplings + corner / problem.types % map_positions(),
             problem.offsets ? numbers(problem.offsets) : kNoOffsets,
             weights + matrix_at(0, vector),
+            stored_votes ? stored_votes_of(window, vector) : nullptr,
             problem.window_inputs(),
             problem.outputs,
             vector * kLanes<T>,
             lanes_of(vector)};
+  }
+  HCAPS_INLINE V* stored_votes_of(Index window, int vector) const {
+    return stored_votes +
+           (history.in_part(0, window) * vectors_across + vector) * problem.window_inputs() * components();
   }
   // The part of grad_a that comes from the iterations after the first.
   HCAPS_INLINE T* later_grad_a(Index window) const {

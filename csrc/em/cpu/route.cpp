@@ -11,10 +11,12 @@ namespace {
 template <class T, int Side, bool Shifted>
 class EmSteps {
   using Part = EmPart<T, Side, Shifted>;
+  using Stored = EmStoredVotes<Part>;
 
  public:
   static void run(const EmProblem& problem, int threads, const Allocator& allocate) {
-    const Index samples = samples_at_a_time(problem, 1 << 14, 1 << 22);
+    const Index samples = Stored::suits(problem) ? Stored::samples_at_a_time(problem)
+                                                 : samples_at_a_time(problem, 1 << 14, 1 << 22);
     const double pairs =
         double(samples) * problem.sample_windows() * problem.window_inputs() * problem.outputs;
     EmSteps steps(problem, threads_for(pairs * problem.components() * problem.in_dim, threads), samples,
@@ -26,7 +28,7 @@ class EmSteps {
       run_em(problem, samples, steps,
              [&] { steps.by_window_ ? steps.iterate_by_window() : run_iterations(problem, steps); });
     }
-    if (problem.grad_weight) {
+    if (steps.gradients_.sums_weight()) {
       steps.gradients_.write_grad_weight();
     }
   }
@@ -34,6 +36,9 @@ class EmSteps {
   void begin_part(Index first, Index end) {
     part_.samples = {first, end};
     part_.history.begin_part(first * part_.problem.sample_windows());
+    if (Stored::suits(part_.problem)) {
+      Stored(part_).form();
+    }
   }
 
   void logits(int r) const {
@@ -51,7 +56,12 @@ class EmSteps {
     part_.each_window("weights backward", [&](const auto& view) { write_grad_weights(view, r); });
   }
   void couple_backward(int r) const { EmCouplings<Part>(part_, r).backward(); }
-  void gradients() const { gradients_.add_part(); }
+  void gradients() const {
+    gradients_.add_part();
+    if (Stored::suits(part_.problem)) {
+      Stored(part_).contract();
+    }
+  }
 
  private:
   EmSteps(const EmProblem& problem, int threads, Index samples, const Allocator& allocate)
@@ -61,7 +71,11 @@ class EmSteps {
         by_window_(!is_whole_ && EmWindow<Part>::suits(part_)) {
     lay_out(problem, allocate, [&](Arena& state, Arena& workspace) {
       part_.history.carve(problem, kLanes<T>, is_whole_ ? 0 : samples, state, workspace);
-      part_.weights = workspace.take<Vector<T>>(part_.weight_vectors());
+      part_.weights = workspace.take<Vector<T>>(Stored::suits(problem) ? 0 : part_.weight_vectors());
+      if (Stored::suits(problem)) {
+        part_.stored_votes = workspace.take<Vector<T>>(samples * problem.sample_windows() *
+                                                       EmWindow<Part>::vote_vectors(part_));
+      }
       part_.first_couplings = workspace.take<T>(part_.map_positions());
       part_.slots = workspace.take<typename Part::Slot>(problem.window_inputs());
       gradients_.carve(workspace, samples);
@@ -96,15 +110,16 @@ class EmSteps {
   void pack() {
     const EmProblem& problem = part_.problem;
     const Index size = part_.matrix_size();
-    parallel_for("pack", part_.threads, problem.weight_inputs(), [&](Index input, int) {
-      for (int vector = 0; vector < part_.vectors_across; vector++) {
-        T* tile = reinterpret_cast<T*>(part_.weights + part_.matrix_at(input, vector));
-        read_tile(tile, 1,
-                  {problem.weight, (input * problem.outputs + vector * kLanes<T>)*size, size,
-                   part_.lanes_of(vector), size});
-        part_.reorder(vectors(tile));
-      }
-    });
+    parallel_for("pack", part_.threads, part_.stored_votes ? 0 : problem.weight_inputs(),
+                 [&](Index input, int) {
+                   for (int vector = 0; vector < part_.vectors_across; vector++) {
+                     T* tile = reinterpret_cast<T*>(part_.weights + part_.matrix_at(input, vector));
+                     read_tile(tile, 1,
+                               {problem.weight, (input * problem.outputs + vector * kLanes<T>)*size, size,
+                                part_.lanes_of(vector), size});
+                     part_.reorder(vectors(tile));
+                   }
+                 });
     for (int position = 0; position < problem.positions(); position++) {
       const Index capsule = problem.from_corner(position), first = Index{position} * problem.types;
       for (int type = 0; type < problem.types; type++) {

@@ -83,8 +83,8 @@ HCAPS_NOINLINE void fit_outputs(const View view, int r) {
   const Part& part = view.part;
   const T* couplings = part.couplings(r, view.window);
   const Gaussian<T> fit = part.history.gaussian(r, view.window, view.vector);
-  V total{}, *origins = vectors(fit.centre), *firsts = vectors(fit.residual),
-             *seconds = vectors(fit.logit.curvature);
+  V total{}, lightest{}, *origins = vectors(fit.centre), *firsts = vectors(fit.residual),
+                         *seconds = vectors(fit.logit.curvature);
   part.each_component([&](int e) HCAPS_LAMBDA { origins[e] = firsts[e] = seconds[e] = V{}; });
 
   for (Index start = 0; start < view.inputs; start += kEmChain) {
@@ -92,6 +92,7 @@ HCAPS_NOINLINE void fit_outputs(const View view, int r) {
     V weights[kEmChain], count{};
     for (int n = 0; n < length; n++) {
       count += weights[n] = view.vote_weights(couplings, start + n);
+      lightest = weights[n] < lightest ? weights[n] : lightest;
     }
     const V before = total;
     total += count;
@@ -139,7 +140,7 @@ HCAPS_NOINLINE void fit_outputs(const View view, int r) {
       });
     }
   }
-  *vectors(fit.count) = total;
+  *vectors(fit.count) = lightest < T(0) ? splat(T(NAN)) : total;  // a negative activation has no meaning
   output_fit(view, r).forward();
 }
 

@@ -87,6 +87,11 @@ class EmVoteGradients {
         add_to_grad_vote(view, input, round(r, window, vector), as_base(votes), grad_vote);
       }
 
+      if (!Part::kSide && view.stored_votes) {
+        part_.each_component(
+            [&](int e) HCAPS_LAMBDA { view.stored_votes[input * part_.components() + e] = grad_vote[e]; });
+        continue;
+      }
       if (problem_.grad_weight) {
         add_to_matrix(sums_of(view.slots[input]), grad_vote, as_base(view.pose(input)));
       }

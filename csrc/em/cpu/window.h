@@ -2,6 +2,7 @@
 // all iterations.
 #pragma once
 
+#include "em/cpu/stored_votes.h"
 #include "em/cpu/sweeps.h"
 #include "em/cpu/vote_gradients.h"
 #include "platform/cpu/lookahead.h"
@@ -18,8 +19,8 @@ class EmWindow {
   static bool suits(const Part& part) {
     const EmProblem& problem = part.problem;
     const bool overlap = problem.down.most_holders() * problem.across.most_holders() > 1;
-    return problem.iterations > 1 && !(overlap && problem.windows_compete) &&
-           vote_vectors(part) * sizeof(V) <= 256 * 1024;
+    return !EmStoredVotes<Part>::suits(problem) && problem.iterations > 1 &&
+           !(overlap && problem.windows_compete) && vote_vectors(part) * sizeof(V) <= 256 * 1024;
   }
   static Index vote_vectors(const Part& part) {
     return part.vectors_across * part.problem.window_inputs() * part.components();

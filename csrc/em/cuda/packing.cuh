@@ -36,8 +36,8 @@ struct EmPackKernel : Bounds<kEmThreads> {
     }
     if (index < problem.batch * problem.sample_inputs()) {
       const T coupling = problem.coupling_among<T>(Holders(problem, index).count());
-      write_memory(arguments.first_weights + index,
-                   EmProblem::first_weight(read_memory(numbers<T>(problem.a) + index), coupling));
+      const T a = read_memory(numbers<T>(problem.a) + index);  // which has no meaning if it is negative
+      write_memory(arguments.first_weights + index, a < 0 ? T(NAN) : a * coupling);
     }
   }
 };
