@@ -65,7 +65,7 @@ struct EmPart {
   // A window at one vector of outputs. The loops take it by value, so that no store can seem to change it.
   struct View {
     using Part = EmPart;
-    static constexpr bool kKeepsVotes = false;
+    static constexpr bool kFormsVotes = true, kKeepsVotes = false;
 
     const EmPart& part;
     Index window;

@@ -98,33 +98,45 @@ HCAPS_NOINLINE void fit_outputs(const View view, int r) {
     total += count;
     const V share = 1 / (total + T(1e-30));  // far below any epsilon
 
-    for (int row = 0; row < part.rows(); row += part.band_rows()) {
+    V buffer[View::kKeepsVotes ? 1 : kEmChain * Part::kMostComponents], *chain = buffer;
+    if constexpr (View::kKeepsVotes) {
+      chain = view.kept_votes(start, 0);
+    }
+    // Two rows at a time keep the multiply-adds busy, unless forming the votes needs the registers.
+    constexpr int kRows = Part::kSide && !View::kFormsVotes ? 2 : Part::kBandRows;
+    for (int row = 0; row < part.rows(); row += kRows ? kRows : part.rows()) {
       const int at = row * part.out_dim();
-      V buffer[View::kKeepsVotes ? 1 : kEmChain * Part::kMostInBand];
-      const auto votes_of = [&](int n) HCAPS_LAMBDA {
-        if constexpr (View::kKeepsVotes) {
-          return view.kept_votes(start + n, row);
-        } else {
-          return buffer + n * part.band_rows() * part.out_dim();
-        }
+      const auto each = [&](auto body) HCAPS_LAMBDA {
+        Part::template each<kRows * Part::kSide>(part.components(), body);
       };
-      V mean[Part::kMostInBand], first[Part::kMostInBand], second[Part::kMostInBand];
-      part.each_in_band([&](int e) HCAPS_LAMBDA { mean[e] = V{}; });
+      V sums[kRows ? kRows * Part::kSide : Part::kMostComponents];
+      each([&](int e) HCAPS_LAMBDA { sums[e] = before * origins[at + e]; });
       for (int n = 0; n < length; n++) {
         const V weight = weights[n];
-        view.template each_vote<Part::kBandRows>(start + n, row, [&](int e, V vote) HCAPS_LAMBDA {
-          mean[e] += weight * vote;
+        view.template each_vote<kRows>(start + n, row, [&](int e, V vote) HCAPS_LAMBDA {
+          sums[e] += weight * vote;
           if constexpr (!View::kKeepsVotes) {
-            votes_of(n)[e] = vote;
+            chain[n * part.components() + at + e] = vote;
           }
         });
       }
+      each([&](int e) HCAPS_LAMBDA {
+        const auto moved =
+            Moments<V>{origins[at + e], firsts[at + e], seconds[at + e]}.about(sums[e] * share, before);
+        origins[at + e] = moved.origin;
+        firsts[at + e] = moved.first;
+        seconds[at + e] = moved.second;
+      });
+    }
+
+    for (int at = 0; at < part.components(); at += part.band_rows() * part.out_dim()) {
+      V mean[Part::kMostInBand], first[Part::kMostInBand], second[Part::kMostInBand];
       part.each_in_band([&](int e) HCAPS_LAMBDA {
-        mean[e] = (before * origins[at + e] + mean[e]) * share;
+        mean[e] = origins[at + e];
         first[e] = second[e] = V{};
       });
       for (int n = 0; n < length; n++) {
-        const V weight = weights[n], *votes = votes_of(n);
+        const V weight = weights[n], *votes = chain + n * part.components() + at;
         part.each_in_band([&](int e) HCAPS_LAMBDA {
           const V x = votes[e] - mean[e], weighted = weight * x;
           first[e] += weighted;
@@ -132,11 +144,8 @@ HCAPS_NOINLINE void fit_outputs(const View view, int r) {
         });
       }
       part.each_in_band([&](int e) HCAPS_LAMBDA {
-        const auto earlier =
-            Moments<V>{origins[at + e], firsts[at + e], seconds[at + e]}.about(mean[e], before);
-        origins[at + e] = mean[e];
-        firsts[at + e] = earlier.first + first[e];
-        seconds[at + e] = earlier.second + second[e];
+        firsts[at + e] += first[e];
+        seconds[at + e] += second[e];
       });
     }
   }

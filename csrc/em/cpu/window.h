@@ -94,7 +94,7 @@ class EmWindow {
   // A pass's first sweep forms the votes, and its arithmetic hides their stores.
   template <bool Forms>
   struct View : Part::View {
-    static constexpr bool kKeepsVotes = true;
+    static constexpr bool kFormsVotes = Forms, kKeepsVotes = true;
     V* votes;
 
     HCAPS_INLINE V* kept_votes(Index input, int first_row) const {
