@@ -32,6 +32,7 @@ def three_threads(request):
         Case((17, 9, 8, 3, 16), 4, options={**MEAN, "detach": True}),
         Case((17, 9, 8, 3, 16), 3, extras=("bias",), options={**MEAN, "detach": True}),
         Case((5, 9, 8, 3, 16), 1, options=MEAN),
+        Case((6, 9, 8, 3, 16), 3, extras=("input_mask",), options=MEAN),
     ],
     ids=str,
 )
@@ -112,3 +113,10 @@ def test_every_thread_keeps_its_floating_point_mode(three_threads, request):
         before = survivors()
         case.run(tensors)
         assert survivors() == before < 1
+
+
+@pytest.mark.parametrize("batch", [5, 257])  # the larger puts the shared couplings into the weight
+@pytest.mark.parametrize("form", ["dense", "per-output"])
+def test_the_batch_mean_with_a_returned_coupling(batch, form):
+    case = Case((batch, 9, 8, 3, 16), form=form, options={**MEAN, "return_coupling": True})
+    assert_accurate(case.run, case.tensors(torch.float32))

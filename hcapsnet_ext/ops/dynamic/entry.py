@@ -47,9 +47,17 @@ def _checked(tensors: Tensors, sizes: Sizes, options: Rule) -> Checked:
     options, is_stored = checked_options(options), is_making_a_program()
     too_large = unsupported_size(sizes.in_capsules, sizes.out_capsules, sizes.in_dim, sizes.out_dim)
     fused = kernel_options(tensors, options)
-    if fused is not None and fused.batch_mean and (is_stored or not fuses_batch_mean(tensors, fused)):
-        fused = None
+    if fused is not None and fused.batch_mean:
+        if _zeros_serve_as_mask(fused):
+            tensors = tensors._replace(input_mask=None)
+        if is_stored or not fuses_batch_mean(tensors, fused):
+            fused = None
     return Checked(sizes, options, result_dtype(tensors.u), too_large, fused, is_stored)
+
+
+def _zeros_serve_as_mask(options: Options) -> bool:
+    """An input of zeros changes nothing where each input has a softmax of its own."""
+    return options.softmax_over == "outputs" and not options.mask_after_softmax
 
 
 def route(tensors: Tensors, checked: Checked, backend: str) -> Any:
@@ -64,6 +72,10 @@ def route(tensors: Tensors, checked: Checked, backend: str) -> Any:
             return v
         return v, coupling.expand(*batch, inputs, outputs).to(dtype).contiguous()
 
+    if fused.batch_mean and tensors.input_mask is not None:  # the kernel's samples share their couplings
+        tensors = tensors._replace(
+            u=torch.where(tensors.input_mask[..., None], tensors.u, 0), input_mask=None
+        )
     kept = Pass(dtype, False, True) if is_stored else operator.pass_for_autograd(tensors, fused, dtype)
     v, coupling = operator.forward(_canonical(tensors, sizes), fused, kept)
     if len(batch) != 1:

@@ -39,6 +39,12 @@ def _product(equation: str, first: Tensor, second: Tensor) -> Tensor:
         return torch.einsum(equation, widen(first), widen(second))
 
 
+def _repays_passes_over_the_weight(sizes: Sizes) -> bool:
+    """What samples share can go into the weight, for one plain matrix product. That costs passes over it."""
+    # A compiler fuses those passes, and a comparison would constrain its dynamic batch.
+    return bool(sizes.batch) and (torch.compiler.is_compiling() or math.prod(sizes.batch) > 256)
+
+
 def _is_ready(weight: Tensor, third: Tensor, sizes: Sizes, matrix_pose: bool) -> bool:
     """Whether the kernel takes u as it is, and a tensor of three axes if it needs no broadcast.
 
@@ -52,11 +58,10 @@ def transform(
 ) -> Tensor:
     pairs = (sizes.in_capsules, sizes.out_capsules)
     if _is_ready(weight, c, sizes, matrix_pose):
-        return products(Slots(flattened(c, sizes.batch, pairs), None, u, weight), Options("capsules", dtype))[
-            1
-        ]
+        plane = flattened(c, sizes.batch, pairs)
+        return products(Slots(plane, None, u, weight), Options("capsules", dtype))[1]
     u, weight = _in_rows(u, weight, sizes, matrix_pose)
-    if _is_dense(weight, sizes) and c.dim() <= 2 and sizes.batch:
+    if _is_dense(weight, sizes) and c.dim() <= 2 and _repays_passes_over_the_weight(sizes):
         s = _product("bird,ijed->bjre", u, widen(c).expand(pairs)[..., None, None] * weight)
     else:
         plane = flattened(c, sizes.batch, pairs)
@@ -82,13 +87,19 @@ def agreement(
     elif weight.shape[0] != 1:
         plane = _product("bire,bjre->bij", _product("bird,ied->bire", u, weight[:, 0]), x)
     else:
-        plane = _product("bird,bjrd->bij", u, _product("bjre,jed->bjrd", x, weight[0]))
+        probes = _product("bjre,jed->bjrd", x, weight[0])
+        # A CPU's matrix product is several times slower if its result's rows are short.
+        is_wide = u.shape[3] > sizes.out_capsules
+        plane = _product("bjrd,bird->bji", probes, u).mT if is_wide else _product("bird,bjrd->bij", u, probes)
     return plane.to(dtype).contiguous().view(*sizes.batch, sizes.in_capsules, sizes.out_capsules)
 
 
 def summed_agreement(u: Tensor, weight: Tensor, x: Tensor, sizes: Sizes) -> Tensor:
     """The agreement [I, J], summed over the batch, in the type of the arithmetic."""
     batch = math.prod(sizes.batch)
+    if _is_dense(weight, sizes) and not _repays_passes_over_the_weight(sizes):
+        plane = agreement(u, weight, x, sizes, False, widen(u).dtype)
+        return plane.reshape(batch, sizes.in_capsules, sizes.out_capsules).sum(0)
     u, x = u.reshape(batch, *u.shape[-2:]), x.reshape(batch, *x.shape[-2:])
     if _is_dense(weight, sizes):
         return (_product("bid,bje->ijed", u, x) * weight).sum((2, 3))
