@@ -95,11 +95,10 @@ def test_it_resumes_shares_runs_and_keeps_budgets_apart(reproduce, trained, tmp_
     assert reproduce(*command) == 0
     assert reproduce("recipes", "--rows", "h-capsnet") == 0
     assert [run.parent.name for run in trained] == ["h-capsnet", "neither", "neither"]
-    assert [(run / study.TOTAL_SECONDS).exists() for run in trained[:2]] == [True, False]
     ours = {key[2]: row["mean"] for key, row in records(tmp_path / "recipes.csv").items() if row["mean"]}
     assert set(ours) == set(TABLES["recipes"].columns)
     assert float(ours["path consistency"]) == 100
-    assert float(ours["total seconds"]) > float(ours["training seconds"]) > 0
+    assert float(ours["training seconds"]) > 0
 
     assert reproduce("ablations", "--tables-only", budget=[]) == 0
     assert len(trained) == 3
@@ -107,11 +106,9 @@ def test_it_resumes_shares_runs_and_keeps_budgets_apart(reproduce, trained, tmp_
     assert {row["runs"] for row in records(tmp_path / "ablations.csv").values()} == {"0"}
 
 
-def test_xis_tables_draw_reconstructions_and_measure_the_layers(reproduce, tmp_path):
+def test_the_stacking_table_measures_the_layers(reproduce, tmp_path):
     assert reproduce("stacking") == 0
     page = (tmp_path / "stacking.md").read_text(encoding="utf-8")
-    assert "(stacking-fashion-mnist-reconstructions.png)" in page
-    assert Image.open(tmp_path / "stacking-fashion-mnist-reconstructions.png").height > 200
     rows = [line.strip("| ").split(" | ") for line in page.splitlines() if "| class |" in line]
     lengths = {name.strip("`"): float(length) for name, _, length, _ in rows}
     assert lengths["stacked-naive"] < 1e-10 < lengths["baseline"] < 0.1 < lengths["stacked"]

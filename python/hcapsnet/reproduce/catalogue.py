@@ -34,7 +34,6 @@ class Table:
     columns: tuple[str, ...]  # keys of `figures.of_run`
     datasets: tuple[str, ...]
     other_datasets: tuple[str, ...] = ()  # run only when named
-    shows_reconstructions: bool = False
     shows_layers: bool = False
     remark: str = ""
 
@@ -125,7 +124,7 @@ _PER_LEVEL = tuple(f"{level} {name}" for level in LEVELS for name in ("precision
 _AGREEMENT = ("consistency", "exact match")
 _HIERARCHICAL = ("hierarchical precision", "hierarchical recall", "hierarchical F1", *_AGREEMENT)
 _BOTH_DECODINGS = tuple(prefix + name for prefix in ("", "path ") for name in (*_ACCURACY, *_AGREEMENT))
-_TIMES = ("training seconds", "start-up seconds", "total seconds")
+_TIMES = ("training seconds", "start-up seconds")
 _MAIN_DATASETS = ("fashion-mnist", "cifar10", "cifar100")
 _ALL_DATASETS = ("fashion-mnist", "cifar10", "cifar10-dag", "cifar100", "marine-tree")
 _DAG = "The published cifar10-dag figures score only one parent of each class, and ours any parent."
@@ -136,8 +135,7 @@ def _of_h_capsnet(title: str, rows: Mapping[str, Row], columns: tuple[str, ...],
 
 
 def _of_xi(title: str, rows: Iterable[str]) -> Table:
-    others = ("fashion-mnist", "mnist")
-    return Table(title, tuple(rows), ("fine accuracy",), ("cifar10",), others, shows_reconstructions=True)
+    return Table(title, tuple(rows), ("fine accuracy",), ("cifar10",), ("fashion-mnist", "mnist"))
 
 
 TABLES = {
@@ -164,7 +162,6 @@ TABLES = {
         ("h-capsnet", "fast", "fast-10"),
         (*_BOTH_DECODINGS, *_TIMES),
         _MAIN_DATASETS,
-        remark="Start-up is compiling and capturing the step. The total adds reading the data, checkpoints "
-        "and testing, and is left out for resumed runs.",
+        remark="Start-up is the time spent compiling and capturing the step.",
     ),
 }

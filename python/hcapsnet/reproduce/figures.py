@@ -9,7 +9,6 @@ from typing import Any
 
 from hcapsnet.formatting import HIERARCHICAL_METRICS, LEVEL_METRICS
 from hcapsnet.reproduce.catalogue import LEVELS
-from hcapsnet.reproduce.study import TOTAL_SECONDS
 from hcapsnet.runs.folder import RunFolder
 
 Figures = dict[str, float]
@@ -30,12 +29,8 @@ def of_metrics(metrics: Mapping[str, Any]) -> Figures:
 
 def of_run(folder: RunFolder) -> Figures:
     metrics = folder.read_metrics()
-    figures = of_metrics(metrics)
-    figures["training seconds"] = metrics["train_seconds"]
-    figures["start-up seconds"] = metrics["preparation_seconds"]
-    if folder.has(TOTAL_SECONDS):
-        figures["total seconds"] = float((folder.path / TOTAL_SECONDS).read_text())
-    return figures
+    times = {"training seconds": metrics["train_seconds"], "start-up seconds": metrics["preparation_seconds"]}
+    return of_metrics(metrics) | times
 
 
 def mean_and_deviation(values: Sequence[float]) -> str:

@@ -1,19 +1,29 @@
 """Capsule lengths and gradients from layer to layer of a CapsNet, before any training."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from hcapsnet.data import Split
+from hcapsnet.data import Split, load_test_split
 from hcapsnet.formatting import table
 from hcapsnet.models.base import Target
 from hcapsnet.models.capsnet import CapsNet
 from hcapsnet.runs.folder import RunFolder
 
 
-def describe_layers(examples: Split, runs: Mapping[str, RunFolder]) -> list[str]:
-    """Paragraphs of Markdown."""
+def describe_layers(runs: Mapping[str, RunFolder], data_dir: str | None) -> list[str]:
+    """Paragraphs of Markdown about runs on one dataset, measured on one test image of each class."""
+    first = next(iter(runs.values())).read_config()
+    options = replace(
+        first.data.options,
+        data_dir=data_dir or first.data.options.data_dir,
+        test_limit=first.hierarchy.sizes[-1],
+    )
+    examples, _ = load_test_split(
+        first.data.source, options, first.hierarchy, first.image_shape, trained_on=True
+    )
     rows = [
         [f"`{row}`", layer, f"{length:.1e}", f"{gradient:.1e}"]
         for row, run in runs.items()

@@ -1,7 +1,6 @@
 """Plan the runs of some tables, and train those that have not finished."""
 
 import hashlib
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,12 +13,9 @@ from hcapsnet.recipe import Recipe
 from hcapsnet.reproduce.catalogue import ROWS, Row
 from hcapsnet.runs.devices import choose_device
 from hcapsnet.runs.folder import METRICS, RunFolder
-from hcapsnet.runs.outputs import write_atomically
 from hcapsnet.settings import check_names
 from hcapsnet.training import TrainConfig, train
 from hcapsnet.training.config import with_defaults
-
-TOTAL_SECONDS = "total-seconds.txt"
 
 
 class Trial(NamedTuple):
@@ -106,11 +102,7 @@ class Study:
 
     def run(self, trial: Trial) -> None:
         """Start or resume `trial`."""
-        folder = self.folder(trial)
-        unbroken, started = not folder.holds_a_run(), time.monotonic()
         train(self.request(trial))
-        if unbroken:
-            write_atomically(folder.path / TOTAL_SECONDS, str(time.monotonic() - started).encode())
 
     def _row_folder(self, dataset: str, row: str) -> Path:
         return self.out / "runs" / self.budget.folder_name() / dataset / row
