@@ -158,7 +158,7 @@ def test_every_step_is_the_same_and_reads_nothing_back(corners, tmp_path, optimi
                 trainer.step(batch)
             steps.append(recorder.calls)
         trainer.model.end_epoch([0.9, 0.1])
-    assert all(calls == steps[0] for calls in steps)
+    assert len(set(map(repr, steps))) == 1  # as text, since an argument may be NaN
     names = {name for name, _ in steps[0]}
     assert any("_fused_" in name and "tensor_lr" in name for name in names)
     on_the_host = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "lift_fresh", "aten.equal")
