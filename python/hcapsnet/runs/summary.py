@@ -14,7 +14,7 @@ def metrics_table(metrics: Mapping[str, Any]) -> str:
     """The figures of metrics.json as tables."""
     lines = [f"Results on {counted(metrics['images'], 'test image')}, in %"]
     leaves = metrics["leaves"]
-    if metrics["skipped"]:
+    if metrics.get("skipped"):
         lines.append(skipped_lines(metrics["skipped"]))
     if leaves["images"]:
         lines += [

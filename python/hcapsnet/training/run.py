@@ -55,7 +55,7 @@ def _train(request: TrainConfig, processes: Processes, log: Log, cleanup: ExitSt
     folder = processes.on_main(lambda: _choose_folder(request))
     stored = processes.on_main(lambda: _stored_config(request, folder))
     if stored:
-        processes.on_main(lambda: cleanup.enter_context(folder.locked()))
+        processes.on_main(lambda: _lock(folder, cleanup))
         trainer = resumed_run(request, stored, folder, processes)
         if trainer.config == stored and processes.on_main(lambda: folder.has(METRICS)):
             log.say(f"{folder.path} has already finished.")
@@ -77,8 +77,13 @@ def _train(request: TrainConfig, processes: Processes, log: Log, cleanup: ExitSt
     return folder
 
 
-def _claim(request: TrainConfig, folder: RunFolder, cleanup: ExitStack) -> None:
+def _lock(folder: RunFolder, cleanup: ExitStack) -> None:
+    """It returns nothing, since a lock cannot be sent to the other processes."""
     cleanup.enter_context(folder.locked())
+
+
+def _claim(request: TrainConfig, folder: RunFolder, cleanup: ExitStack) -> None:
+    _lock(folder, cleanup)
     _stored_config(replace(request, resume=False), folder)  # a run may have appeared meanwhile
     folder.clear()
 
