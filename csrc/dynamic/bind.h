@@ -40,6 +40,7 @@ inline void bind_dynamic(py::module_& module) {
   kernel.field("mask_after_softmax", &Problem::mask_after_softmax);
   kernel.field("detach", &Problem::detach);
   kernel.field("leaky", &Problem::leaky);
+  kernel.field("accumulate", &Problem::accumulate);
   kernel.field("batch_mean", &Problem::batch_mean);
   kernel.field("returns_coupling", &Problem::returns_coupling);
   kernel.field("allow_tf32", &Problem::allow_tf32);

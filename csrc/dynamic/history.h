@@ -72,7 +72,8 @@ class History {
   HCAPS_INLINE T* couplings(int r) const { return couplings_ + (r - first_plane_) * plane_step_; }
   // s of iteration r.
   HCAPS_INLINE T* sums(int r) const { return sums_ + r * capsules_step_; }
-  // v_0 + ... + v_(r-1): the logits of iteration r > 0 are the votes' agreement with it.
+  // v_0 + ... + v_(r-1), or without `accumulate` the last of them. The logits of iteration r > 0 are the
+  // votes' agreement with it.
   HCAPS_INLINE T* total(int r) const { return totals_ + (r - 1) * capsules_step_; }
 
   HCAPS_INLINE T* grad_logits(int r) const { return grad_logits_ + (r - first_grad_plane_) * plane_step_; }

@@ -25,6 +25,7 @@ struct Problem {
 
   Activation activation;  // of the last iteration
   bool over_inputs = false, mask_after_softmax = false, detach = false, leaky = false;
+  bool accumulate = true;  // else the logits are the prior and the last agreement alone
   // On the CPU only, in kDense, with no prior and no returned coupling: all samples share their logits.
   bool batch_mean = false;
   bool returns_coupling = false, allow_tf32 = false;

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from hcapsnet_ext import reference
-from hcapsnet_ext.functional import agreement, softmax_coupling, squash, vote_transform
+from hcapsnet_ext.functional import softmax_coupling, squash
 from hcapsnet_ext.ops.votes.checks import check_votes
 from hcapsnet_ext.rules.checks import check_shape, runs_on_blocks
+from hcapsnet_ext.rules.votes import votes_of
 from hcapsnet_ext.runtime.checks import check_flag
 from hcapsnet_ext.runtime.precision import in_full_precision
 from hcapsnet_ext.runtime.tracing import fx_leaf
@@ -15,9 +16,9 @@ from hcapsnet_ext.runtime.tracing import fx_leaf
 
 @in_full_precision
 def _route(u: Tensor, weight: Tensor, bias: Tensor, *, return_coupling: bool) -> Any:
-    all_votes = vote_transform(u, weight, u.new_ones(()))
-    c = softmax_coupling(agreement(u, weight, all_votes * weight.shape[2] ** -0.5)) + bias
-    v = squash(vote_transform(u, weight, c), activation="exponential", eps=0)
+    votes = votes_of(u, weight)
+    c = softmax_coupling(votes.agreement(votes.total() * weight.shape[2] ** -0.5)) + bias
+    v = squash(votes.transform(c), activation="exponential", eps=0)
     return (v, c) if return_coupling else v
 
 

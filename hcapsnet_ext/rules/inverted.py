@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from hcapsnet_ext import reference
-from hcapsnet_ext.functional import agreement, softmax_coupling, vote_transform
+from hcapsnet_ext.functional import softmax_coupling
 from hcapsnet_ext.ops.votes.checks import check_votes
 from hcapsnet_ext.rules.checks import check_shape, runs_on_blocks
+from hcapsnet_ext.rules.votes import votes_of
 from hcapsnet_ext.runtime.checks import check_flag, check_iterations
 from hcapsnet_ext.runtime.precision import in_full_precision
 from hcapsnet_ext.runtime.tracing import fx_leaf
@@ -26,12 +27,15 @@ def _route(
     start: Tensor | None,
     return_coupling: bool,
 ) -> Any:
-    v, outputs = start, weight.shape[1]
+    votes, v, outputs = votes_of(u, weight, matrix_pose), start, weight.shape[1]
     c = u.new_ones(()) / outputs
     for _ in range(iterations):
-        if v is not None:
-            c = softmax_coupling(agreement(u, weight, v * v.shape[-1] ** -0.5, matrix_pose=matrix_pose))
-        v = _normalised(vote_transform(u, weight, c, matrix_pose=matrix_pose), gain, shift)
+        if v is None:
+            s = votes.total() / outputs
+        else:
+            c = softmax_coupling(votes.agreement(v * v.shape[-1] ** -0.5))
+            s = votes.transform(c)
+        v = _normalised(s, gain, shift)
     return (v, c.expand(*u.shape[:-1], outputs)) if return_coupling else v
 
 

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from hcapsnet_ext import functional, reference
-from hcapsnet_ext.functional import agreement, softmax_coupling, squared_vote_lengths, vote_transform
+from hcapsnet_ext.functional import dynamic_routing, softmax_coupling
 from hcapsnet_ext.ops.votes.checks import check_votes
 from hcapsnet_ext.reference.rules import clamped_length
 from hcapsnet_ext.rules.checks import runs_on_blocks
+from hcapsnet_ext.rules.votes import Votes, votes_of
 from hcapsnet_ext.runtime.checks import check_choice, check_flag, check_iterations
 from hcapsnet_ext.runtime.precision import in_full_precision
 from hcapsnet_ext.runtime.tracing import fx_leaf
@@ -21,49 +22,54 @@ Similarity = Callable[[Tensor], Tensor]  # from the centres s [..., J, E] to log
 def _route(
     u: Tensor, weight: Tensor, iterations: int, *, similarity: str, squash: bool, return_coupling: bool
 ) -> Any:
-    similarity_to = _SIMILARITIES[similarity](u, weight)
-    s = vote_transform(u, weight, u.new_ones(()) / weight.shape[1])
-    for _ in range(iterations):
-        c = softmax_coupling(similarity_to(s))
-        s = vote_transform(u, weight, c)
+    if similarity == "dot":
+        s, c = _fused_dot(u, weight, iterations, return_coupling)
+    else:
+        votes = votes_of(u, weight)
+        similarity_to = _SIMILARITIES[similarity](votes)
+        s = votes.total() / weight.shape[1]
+        for _ in range(iterations):
+            c = softmax_coupling(similarity_to(s))
+            s = votes.transform(c)
     v = functional.squash(s, eps=0) if squash else s
     return (v, c) if return_coupling else v
 
 
-def _direction(s: Tensor, shortest: float) -> Tensor:
-    return s / clamped_length(s.square().sum(-1, keepdim=True), shortest)
+def _fused_dot(u: Tensor, weight: Tensor, iterations: int, return_coupling: bool) -> Any:
+    """Dynamic routing with replaced logits, since a squash with k = 0 leaves each centre's direction."""
+    results = dynamic_routing(
+        u, weight, iterations + 1,
+        accumulate=False, activation=None, squash_k=0.0, eps=1e-24, return_coupling=return_coupling,
+    )  # fmt: skip
+    return results if return_coupling else (results, None)
 
 
-def _dot(u: Tensor, weight: Tensor) -> Similarity:
-    return lambda s: agreement(u, weight, _direction(s, 1e-12))
+def _cosine(votes: Votes) -> Similarity:
+    lengths = clamped_length(votes.squared_lengths(), 1e-8)
+    return lambda s: votes.agreement(s / clamped_length(s.square().sum(-1, keepdim=True), 1e-8)) / lengths
 
 
-def _cosine(u: Tensor, weight: Tensor) -> Similarity:
-    lengths = clamped_length(squared_vote_lengths(u, weight), 1e-8)
-    return lambda s: agreement(u, weight, _direction(s, 1e-8)) / lengths
-
-
-def _pearson(u: Tensor, weight: Tensor) -> Similarity:
-    cosine = _cosine(u, weight - weight.mean(-2, keepdim=True))  # centred matrices give centred votes
+def _pearson(votes: Votes) -> Similarity:
+    cosine = _cosine(votes.centred())
     return lambda s: cosine(s - s.mean(-1, keepdim=True))
 
 
-def _tanimoto(u: Tensor, weight: Tensor) -> Similarity:
-    squares = squared_vote_lengths(u, weight)
+def _tanimoto(votes: Votes) -> Similarity:
+    squares = votes.squared_lengths()
 
     def similarity_to(s: Tensor) -> Tensor:
-        dot = agreement(u, weight, s)
+        dot = votes.agreement(s)
         return dot / (squares + s.square().sum(-1)[..., None, :] - dot).clamp(min=1e-8)
 
     return similarity_to
 
 
-_SIMILARITIES = {"dot": _dot, "cosine": _cosine, "pearson": _pearson, "tanimoto": _tanimoto}
+_SIMILARITIES = {"cosine": _cosine, "pearson": _pearson, "tanimoto": _tanimoto}
 
 
 def check_options(iterations: int, similarity: str, squash: bool) -> None:
     check_iterations(iterations)
-    check_choice("similarity", similarity, tuple(_SIMILARITIES))
+    check_choice("similarity", similarity, ("dot", *_SIMILARITIES))
     check_flag("squash", squash)
 
 

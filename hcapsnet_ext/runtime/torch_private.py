@@ -23,6 +23,7 @@ _USUAL_KEYS = (
 # Without one of these, calls go to the reference.
 FOR_OPERATORS = (
     "_C._AutoDispatchBelowAutograd",
+    "_C._are_functorch_transforms_active",
     f"_C.DispatchKey.{TRANSFORMS_KEY}",
     "autograd.forward_ad._current_level",
 )
@@ -69,6 +70,11 @@ def below_autograd() -> Any:
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents, as under torch.func.jvp."""
     return forward_ad._current_level >= 0
+
+
+def in_transform() -> bool:
+    """Whether a transform of torch.func, such as vmap, is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def describe_plain(tensors: Sequence[Any]) -> tuple[Any, ...] | None:

@@ -38,6 +38,8 @@ AWKWARD = [
     Case((3, 9, 8, 3, 16), 3, options={"return_coupling": True, "leaky": True}),
     Case((3, 9, 8, 3, 16), 3, extras=("bias",), options={"detach": True}),
     Case((3, 9, 8, 3, 16), 4, options={"detach": True}),
+    Case((17, 30, 8, 3, 16), 4, extras=("bias", "logits"), options={"accumulate": False}),
+    Case((3, 9, 8, 3, 16), 4, "per-output", options={"accumulate": False, "return_coupling": True}),
     Case((3, 50, 64, 4, 64), 3, "one-matrix", ("input_mask",), {"detach": True, "softmax_over": "inputs"}),
     Case((2, 3, 128, 2, 128), 2, "per-output"),
     Case((2, 600, 8, 3, 16), 3, "per-output"),

@@ -74,6 +74,24 @@ def test_awkward_shapes(path, block, sizes):
     assert_accurate(with_gradients(block), make(block, sizes, torch.float32, path.device))
 
 
+@each_block
+@pytest.mark.parametrize("path", ["baseline", "avx2", "avx512", "wide-lanes"], indirect=True)
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "matrix_pose"),
+    [
+        ((3, 45, 8, 10, 16), torch.float32, False),
+        ((33, 47, 5, 3, 19), torch.float32, False),
+        ((33, 31, 4, 3, 4), torch.float32, True),
+        ((2, 270, 3, 2, 3), torch.float64, True),
+        ((17, 30, 8, 3, 16), torch.bfloat16, False),
+    ],
+    ids=str,
+)
+def test_samples_that_do_not_fill_a_cpu_tile(path, block, sizes, dtype, matrix_pose):
+    tensors = make(block, sizes, dtype, path.device, matrix_pose=matrix_pose)
+    assert_accurate(with_gradients(block, order=2, matrix_pose=matrix_pose), tensors)
+
+
 @pytest.mark.parametrize("seed", range(36))
 def test_random_shapes_and_weights(path, seed):
     pick, block, dtype = random.Random(seed), BLOCKS[seed % 3], DTYPES[seed // 3 % 4]

@@ -1,11 +1,12 @@
 """What only the CPU kernels do: their fused batch mean, their long sums and their floating-point mode."""
 
 import platform
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from routing_cases import Case, assert_accurate
+from routing_cases import Case, assert_accurate, random_case
 
 from hcapsnet_ext import agreement, dynamic_routing, squash, vote_transform
 from hcapsnet_ext.runtime import binary
@@ -27,6 +28,9 @@ def three_threads(request):
     [
         Case((70, 43, 8, 3, 16), 3, options=MEAN),
         Case((1, 9, 8, 3, 16), 3, options=MEAN),
+        Case((2, 45, 8, 3, 16), 3, options=MEAN),  # with the inputs in the lanes, as are the next two
+        Case((3, 46, 5, 4, 7), 3, options={**MEAN, "softmax_over": "inputs"}),
+        Case((17, 47, 8, 3, 16), 3, extras=("bias",), options={**MEAN, "leaky": True}),
         Case((5, 9, 5, 19, 3), 3, extras=("bias",), options={**MEAN, "leaky": True}),
         Case((35, 11, 8, 18, 4), 3, options={**MEAN, "softmax_over": "inputs"}),
         Case((17, 9, 8, 3, 16), 4, options={**MEAN, "detach": True}),
@@ -72,8 +76,34 @@ def test_the_edges_of_the_plans(path, case, dtype):
     assert_accurate(case.run, case.tensors(dtype))
 
 
-def test_the_blocks_give_the_same_bits_on_any_number_of_threads(three_threads):
-    tensors, runs = Case((200, 75, 8, 3, 16)).tensors(torch.float32), []
+@each_build
+@pytest.mark.parametrize("seed", range(300, 330))
+def test_samples_that_do_not_fill_a_tile(path, seed):
+    """Alone or after whole tiles, they have their inputs in the lanes, if there are enough inputs."""
+    case = random_case(seed)
+    batch, inputs = (1, 2, 3, 17, 33, 35)[seed % 6], (16, 31, 45, 270, 61)[seed // 6 % 5]
+    case = replace(case, sizes=(batch, inputs, *case.sizes[2:]), form="dense")
+    dtype = (torch.float32, torch.float64, torch.float32, torch.bfloat16, torch.float16)[seed % 5]
+    tensors = case.tensors(dtype)
+    assert_accurate(case.run, tensors)
+    assert torch.equal(case.forward(tensors)[0], case.run(tensors)["v"])  # inference keeps no state
+
+
+@each_build
+@pytest.mark.parametrize("batch", [1, 3, 33])
+def test_padding_is_not_read_with_the_inputs_in_the_lanes(path, batch):
+    case = Case((batch, 45, 8, 3, 16), extras=("input_mask", "logits"))
+    tensors = case.tensors(torch.float32)
+    tensors["input_mask"][-1, 20:] = False
+    clean = case.run(tensors)
+    tensors["u"][~tensors["input_mask"]] = tensors["logits"][~tensors["input_mask"]] = torch.nan
+    for name, result in case.run(tensors).items():
+        assert torch.equal(result, clean[name]), name
+
+
+@pytest.mark.parametrize("batch", [3, 33, 200])
+def test_the_blocks_give_the_same_bits_on_any_number_of_threads(three_threads, batch):
+    tensors, runs = Case((batch, 75, 8, 3, 16)).tensors(torch.float32), []
     for threads in (1, 2, 7):
         torch.set_num_threads(threads)
         u, weight, x = leaves = [tensor.detach().requires_grad_() for tensor in tensors.values()]

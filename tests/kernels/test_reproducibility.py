@@ -23,7 +23,7 @@ def assert_identical(runs):
             assert torch.equal(other[name], value), name
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [*CASES, Case((35, 300, 8, 10, 16))], ids=str)
 def test_any_number_of_cpu_threads(case, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     tensors, runs = case.tensors(torch.float32), []

@@ -39,7 +39,7 @@ struct CapsuleSteps {
       return write(problem.v, pending);
     }
     V* total = ours(history.total(r + 1));
-    const V* earlier = r > 0 ? ours(history.total(r)) : nullptr;
+    const V* earlier = r > 0 && problem.accumulate ? ours(history.total(r)) : nullptr;
     for (Index n = 0; n < count; n++) {
       total[n] = earlier ? earlier[n] + values[n] : values[n];
     }
@@ -53,7 +53,7 @@ struct CapsuleSteps {
       read(pending, problem.grad_v);
     } else {
       V* total = ours(history.grad_total());
-      const bool adds = r + 1 < problem.last();
+      const bool adds = r + 1 < problem.last() && problem.accumulate;
       for (Index n = 0; n < count; n++) {
         total[n] = values[n] += adds ? total[n] : V{};
       }

@@ -1,4 +1,4 @@
-// The schedule's steps for a matrix for each (input, output) pair.
+// The schedule's steps for a matrix for each (input, output) pair, with a tile of samples in the lanes.
 #include "dynamic/cpu/activate.h"
 #include "dynamic/cpu/dense_gradients.h"
 #include "dynamic/cpu/dense_sweep.h"
@@ -71,7 +71,7 @@ class DenseSteps {
 
 }  // namespace
 
-void route_dense(const Problem& problem, int threads, const Allocator& allocate) {
+void route_in_tiles(const Problem& problem, int threads, const Allocator& allocate) {
   run_in_tiles<DenseSteps>(problem.u.dtype, problem.batch, problem, threads, allocate);
 }
 

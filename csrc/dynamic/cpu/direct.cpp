@@ -71,14 +71,12 @@ class DirectSteps {
       fill(probabilities, sample_.blocks * sample_.block_size());
     }
     each_softmax([&](Index offset, SoftmaxAxis axis) {
-      softmax<T>(probabilities + offset, needs_prior() ? scratch_.plane + offset : nullptr, axis,
+      softmax<T>(probabilities + offset, sample_.needs_prior() ? scratch_.plane + offset : nullptr, axis,
                  problem_.leaky);
     });
     for (Index block = 0; problem_.masks_late() && block < sample_.blocks; block++) {
-      const auto present = sample_.present(block, true);
-      for (Index n = block * problem_.outputs; n < (block + 1) * problem_.outputs; n++) {
-        vectors(couplings)[n] = present ? vectors(probabilities)[n] : V{};
-      }
+      const Index offset = block * sample_.block_size();
+      sample_.mask_late(couplings + offset, probabilities + offset, block);
     }
     products_.transform(scratch_.pending, couplings);
   }
@@ -86,11 +84,8 @@ class DirectSteps {
   void sweep_backward(int r) const {
     T* gradient = sample_.in_plane(history_.grad_logits(r));
     products_.agree(gradient, sample_.in_capsules(history_.grad_sums(r)));
-    for (Index block = 0; problem_.grad_coupling && r == problem_.last() && block < sample_.blocks; block++) {
-      read_tile(scratch_.plane, 1, sample_.window(problem_.grad_coupling, problem_.outputs, block));
-      for (Index j = 0; j < problem_.outputs; j++) {
-        vectors(gradient)[block * problem_.outputs + j] += vectors(scratch_.plane)[j];
-      }
+    for (Index block = 0; problem_.grad_coupling && block < sample_.blocks; block++) {
+      sample_.add_grad_coupling(gradient + block * sample_.block_size(), r, block, scratch_.plane);
     }
     each_softmax([&](Index offset, SoftmaxAxis axis) {
       softmax_backward(gradient + offset, sample_.in_plane(history_.couplings(r)) + offset,
@@ -101,21 +96,13 @@ class DirectSteps {
     }
   }
 
-  void activate(int r) const { each_capsules(&Capsules::activate, r); }
-  void activate_backward(int r) const { each_capsules(&Capsules::activate_backward, r); }
-
-  void write_coupling() const {
-    write_plane(problem_.coupling, sample_.in_plane(history_.couplings(problem_.last())));
+  void activate(int r) const { sample_.each_capsules(&Capsules::activate, history_, r, scratch_.pending); }
+  void activate_backward(int r) const {
+    sample_.each_capsules(&Capsules::activate_backward, history_, r, scratch_.pending);
   }
 
-  // Iteration 0's plane is no term of the other gradients, so it can take the sum.
-  void write_grad_logits() const {
-    T* sum = sample_.in_plane(history_.grad_logits(0));
-    add_up(sum, sample_.blocks * sample_.block_size(), problem_.iterations,
-           problem_.batch * Sample::plane_size(problem_));
-    write_plane(problem_.grad_logits, sum);
-  }
-
+  void write_coupling() const { sample_.write_coupling(history_); }
+  void write_grad_logits() const { sample_.write_grad_logits(history_); }
   void gradients() const { products_.gradients(history_); }
 
  private:
@@ -127,8 +114,9 @@ class DirectSteps {
         scratch_(scratch),
         products_(sample_, common, scratch.products) {
     look_ahead();
-    for (Index block = 0; !problem_.is_backward() && needs_prior() && block < sample_.blocks; block++) {
-      read_prior(scratch_.plane + block * sample_.block_size(), block);
+    for (Index block = 0; !problem_.is_backward() && sample_.needs_prior() && block < sample_.blocks;
+         block++) {
+      sample_.read_prior(scratch_.plane + block * sample_.block_size(), block);
     }
   }
 
@@ -159,41 +147,6 @@ class DirectSteps {
     add_row(p.u, p.inputs * size, length * size);
     add_row(p.grad_u, p.inputs * size, p.inputs * size);
     ahead.spread_over(products_.steps());
-  }
-
-  // Over the inputs, the prior also takes the lanes past the last one out of the softmax.
-  bool needs_prior() const { return problem_.has_prior() || problem_.over_inputs; }
-
-  void read_prior(T* prior, Index block) const {
-    const Problem& p = problem_;
-    if (p.logits) {
-      const Index first = sample_.index * p.logits_sample_stride + block * kLanes<T> * p.logits_input_stride;
-      const Index columns = p.logits_output_stride == 1 ? p.outputs : 1;
-      for (Index j = 0; j < p.outputs; j += columns) {
-        read_tile(prior + j * kLanes<T>, 1,
-                  {p.logits, first + j * p.logits_output_stride, p.logits_input_stride,
-                   sample_.inputs_in(block), columns});
-      }
-    } else {
-      fill(prior, sample_.block_size());
-    }
-    sample_.exclude(vectors(prior), block, 1, minus_infinity<T>());
-  }
-
-  void write_plane(const Tensor& target, const T* plane) const {
-    for (Index block = 0; block < sample_.blocks; block++) {
-      write_tile(sample_.window(target, problem_.outputs, block), plane + block * sample_.block_size(), 1);
-    }
-    sample_.clear_end(target, problem_.outputs);
-  }
-
-  void each_capsules(void (Capsules::*step)(int, T*) const, int r) const {
-    for (Index j = 0; j < problem_.outputs; j += kLanes<T>) {
-      const Index count = smaller(kLanes<T>, problem_.outputs - j);
-      const Index offset = (sample_.index * problem_.outputs + j) * sample_.out_dim;
-      (Capsules{problem_, history_, sample_.index, j, count, offset}.*step)(
-          r, scratch_.pending + j * sample_.out_dim);
-    }
   }
 
   template <class Body>

@@ -1,9 +1,9 @@
-// One sample of the direct forms on the CPU. Its inputs lie in the lanes, a "block" of them in each vector,
-// and e is padded to whole vectors:
+// One sample whose inputs lie in the lanes, a "block" of them in each vector, as in the direct forms. Its
+// e is padded to whole vectors:
 //   planes [block][j][lane]     capsules [j][e]
 #pragma once
 
-#include "dynamic/history.h"
+#include "dynamic/cpu/activate.h"
 #include "platform/cpu/lookahead.h"
 
 namespace hcaps::cpu::HCAPS_ISA {
@@ -91,6 +91,70 @@ struct DirectSample {
         *rows = stays ? *rows : splat(value);
       }
     }
+  }
+
+  // Over the inputs, the prior also takes the lanes past the last one out of the softmax.
+  bool needs_prior() const { return problem.has_prior() || problem.over_inputs; }
+
+  void read_prior(T* prior, Index block) const {
+    const Problem& p = problem;
+    if (p.logits) {
+      const Index first = index * p.logits_sample_stride + block * kLanes<T> * p.logits_input_stride;
+      const Index columns = p.logits_output_stride == 1 ? p.outputs : 1;
+      for (Index j = 0; j < p.outputs; j += columns) {
+        read_tile(
+            prior + j * kLanes<T>, 1,
+            {p.logits, first + j * p.logits_output_stride, p.logits_input_stride, inputs_in(block), columns});
+      }
+    } else {
+      fill(prior, block_size());
+    }
+    exclude(vectors(prior), block, 1, minus_infinity<T>());
+  }
+
+  void mask_late(T* couplings, const T* probabilities, Index block) const {
+    const auto stays = present(block, true);
+    for (Index j = 0; j < problem.outputs; j++) {
+      vectors(couplings)[j] = stays ? vectors(probabilities)[j] : V{};
+    }
+  }
+
+  // The gradient of the returned coupling joins a block of the last agreement's.
+  void add_grad_coupling(T* gradient, int r, Index block, T* spare) const {
+    if (problem.grad_coupling && r == problem.last()) {
+      read_tile(spare, 1, window(problem.grad_coupling, problem.outputs, block));
+      for (Index j = 0; j < problem.outputs; j++) {
+        vectors(gradient)[j] += vectors(spare)[j];
+      }
+    }
+  }
+
+  void write_coupling(const History<T>& history) const {
+    write_plane(problem.coupling, in_plane(history.couplings(problem.last())));
+  }
+
+  // Iteration 0's plane is no term of the other gradients, so it can take the sum.
+  void write_grad_logits(const History<T>& history) const {
+    T* sum = in_plane(history.grad_logits(0));
+    add_up(sum, blocks * block_size(), problem.iterations, problem.batch * plane_size(problem));
+    write_plane(problem.grad_logits, sum);
+  }
+
+  void each_capsules(void (CapsuleSteps<T, 1>::*step)(int, T*) const, const History<T>& history, int r,
+                     T* pending) const {
+    for (Index j = 0; j < problem.outputs; j += kLanes<T>) {
+      const Index count = smaller(kLanes<T>, problem.outputs - j);
+      const Index offset = (index * problem.outputs + j) * out_dim;
+      (CapsuleSteps<T, 1>{problem, history, index, j, count, offset}.*step)(r, pending + j * out_dim);
+    }
+  }
+
+ private:
+  void write_plane(const Tensor& target, const T* plane) const {
+    for (Index block = 0; block < blocks; block++) {
+      write_tile(window(target, problem.outputs, block), plane + block * block_size(), 1);
+    }
+    clear_end(target, problem.outputs);
   }
 };
 

@@ -12,8 +12,7 @@ struct FewSamplesLimits {
 
 HCAPS_INLINE bool has_few_samples(const Problem& problem) {
   const Index most = larger(FewSamplesLimits::batch, problem.in_dim / FewSamplesLimits::dims_each);
-  return problem.batch <= smaller(most, problem.in_dim - 1) && problem.u.dtype != Dtype::kFloat64 &&
-         !problem.batch_mean;
+  return problem.batch <= smaller(most, problem.in_dim - 1);
 }
 
 }  // namespace hcaps::cpu

@@ -1,5 +1,4 @@
 // The routing's entry point. Compiled once for each instruction set, into a namespace of its name.
-#include "dynamic/cpu/few_samples.h"
 #include "dynamic/cpu/forms.h"
 #include "platform/cpu/pages.h"
 
@@ -15,7 +14,7 @@ void route(const Problem& problem, int threads, const Allocator& allocate) {
     return route_direct(problem, threads, allocate);
   }
   prefer_huge_pages(problem.grad_weight, problem.weight_count());
-  (has_few_samples(problem) ? route_few_samples : route_dense)(problem, threads, allocate);
+  route_dense(problem, threads, allocate);
 }
 
 }  // namespace hcaps::cpu::HCAPS_ISA

@@ -45,7 +45,7 @@ struct CapsuleSteps {
     if (r == problem.last()) {
       return write(problem.v, v);
     }
-    if (r > 0) {
+    if (r > 0 && problem.accumulate) {
       v = v + load_packet<4>(history.total(r) + offset());
     }
     store_packet(history.total(r + 1) + offset(), v);
@@ -59,7 +59,7 @@ struct CapsuleSteps {
       if (r == problem.last()) {
         grad_v = read(problem.grad_v, capsule);
       } else {
-        if (r + 1 < problem.last()) {
+        if (r + 1 < problem.last() && problem.accumulate) {
           grad_v = grad_v + load_packet<4>(history.grad_total() + offset());
         }
         store_packet(history.grad_total() + offset(), grad_v);

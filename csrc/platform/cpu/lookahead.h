@@ -6,9 +6,6 @@
 
 namespace hcaps::cpu::HCAPS_ISA {
 
-// Into the L2 cache.
-HCAPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-
 class Lookahead {
  public:
   Lookahead() {}  // leaves the unused ranges unwritten

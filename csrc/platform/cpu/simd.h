@@ -28,7 +28,7 @@ using Vector = typename VectorOf<T, Bytes>::type;
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
-// For kernels with d in the lanes, since D is usually 8.
+// Half of an AVX-512 vector, since D is usually 8.
 template <class T>
 using NarrowVector = Vector<T, (kVectorBytes > 32 ? 32 : kVectorBytes)>;
 
@@ -215,18 +215,38 @@ HCAPS_INLINE V sum_each(V (&rows)[Count]) {
   }
 }
 
+// Within each run of four lanes: the first two of `low` and `high` in turns, and then the last two.
+template <class V, int... Lane>
+HCAPS_INLINE void interleave(V& low, V& high, std::integer_sequence<int, Lane...>) {
+  constexpr int kCount = sizeof...(Lane);
+  const V first = pick_lanes<(Lane / 4 * 4 + Lane % 4 / 2 + Lane % 2 * kCount)...>(low, high);
+  high = pick_lanes<(Lane / 4 * 4 + Lane % 4 / 2 + Lane % 2 * kCount + 2)...>(low, high);
+  low = first;
+}
+
 template <class V, int Count, int Run = Count / 2>
 HCAPS_INLINE void transpose(V (&rows)[Count]) {
+  constexpr std::make_integer_sequence<int, Count> kEach;
+  // For runs of four floats, interleaving is one instruction where swapping single lanes is several.
+  constexpr bool kInterleaves = sizeof(rows[0][0]) == 4 && Run <= 2;
   HCAPS_UNROLL
   for (int n = 0; n < Count; n++) {
-    if (!(n & Run)) {
-      swap_runs<Run>(rows[n], rows[n + Run], std::make_integer_sequence<int, Count>{});
+    if (n & Run) {
+      continue;
+    }
+    if constexpr (kInterleaves) {
+      interleave(rows[n], rows[n + Run], kEach);
+    } else {
+      swap_runs<Run>(rows[n], rows[n + Run], kEach);
     }
   }
   if constexpr (Run > 1) {
     transpose<V, Count, Run / 2>(rows);
   }
 }
+
+// Into the L2 cache.
+HCAPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // Hides how a pointer was found. Else the compiler may keep a register, or a spill, for each row that it
 // serves.
@@ -255,7 +275,7 @@ HCAPS_INLINE void in_blocks(int count, const Body& body, int start = 0) {
     body(std::integral_constant<int, Size>{}, start);
   }
   if constexpr (Size > 1) {
-    in_blocks<Size / 2>(count, body, start);
+    in_blocks<(Size + 1) / 2>(count, body, start);
   }
 }
 

@@ -25,6 +25,12 @@ HCAPS_INLINE Vector<T> sum_along(SoftmaxAxis axis, const Term& term) {
   return axis.spans_lanes ? spread_sum<T>(total) : total;
 }
 
+// An excluded pair stays so, whatever its agreement.
+template <class T>
+HCAPS_INLINE Vector<T> with_prior(Vector<T> agreement, Vector<T> prior) {
+  return prior == minus_infinity<T>() ? prior : agreement + prior;
+}
+
 // A softmax with nothing in it gives zeros. `prior` may be null.
 template <class T>
 void softmax(T* logits, const T* prior, SoftmaxAxis axis, bool leaky) {
@@ -36,7 +42,7 @@ void softmax(T* logits, const T* prior, SoftmaxAxis axis, bool leaky) {
   V top = leaky ? zero : excluded;
   for (Index n = 0; n < end; n += axis.stride) {
     if (prior) {
-      values[n] = vectors(prior)[n] == excluded ? excluded : values[n] + vectors(prior)[n];
+      values[n] = with_prior<T>(values[n], vectors(prior)[n]);
     }
     top = values[n] > top ? values[n] : top;
   }

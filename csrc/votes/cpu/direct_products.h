@@ -5,23 +5,6 @@
 
 namespace hcaps::cpu::HCAPS_ISA {
 
-// result[n] = rows[n] . probe, for rows of `width` vectors and a `count` that is a multiple of the lanes.
-template <class T, class V>
-void dot_rows(T* result, const T* rows, Index count, int width, const T* probe) {
-  constexpr int kSide = sizeof(V) / sizeof(T);
-  const Index pitch = width * kSide;
-  for (Index first = 0; first < count; first += kSide) {
-    V sums[kSide] = {};
-    for (Index d = 0; d < pitch; d += kSide) {
-      HCAPS_UNROLL
-      for (int n = 0; n < kSide; n++) {
-        sums[n] += load_vector<V>(rows + (first + n) * pitch + d) * load_vector<V>(probe + d);
-      }
-    }
-    store_vector(result + first, sum_each(sums));
-  }
-}
-
 // A matrix that is read a number at a time. Its columns may come in blocks of as many as a vector has lanes.
 template <class T>
 struct Factors {
@@ -39,12 +22,13 @@ struct VectorRows {
 };
 
 // result (+)= left right, where the result has `rows` rows of `width` vectors, and the sum has `steps` terms.
-template <class T, class V = Vector<T>>
+template <class T>
 HCAPS_NOINLINE void multiply(const VectorRows<T>& result, const Factors<T>& left,
                              const VectorRows<const T>& right, Index rows, int width, Index steps,
                              bool adds = false) {
+  using V = Vector<T>;
   constexpr Index kChain = 128;  // short chains, added together, keep long sums accurate
-  constexpr Index kSide = sizeof(V) / sizeof(T);
+  constexpr Index kSide = kLanes<T>;
   const Index result_stride = result.vector_stride ? result.vector_stride : kSide;
   const Index right_stride = right.vector_stride ? right.vector_stride : kSide;
   for (Index start = 0; start == 0 || start < steps; start += kChain, adds = true) {

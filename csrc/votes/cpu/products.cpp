@@ -2,9 +2,9 @@
 //   y = W' x     by_plane = y . u     by_u += plane y     by_weight += (plane x) u'     by_capsules += W
 //   (plane u)
 // The samples of a tile are the last axis of every buffer.
-#include "platform/cpu/pages.h"
+#include "votes/cpu/products.h"
+
 #include "votes/cpu/weight_gradient.h"
-#include "votes/problem.h"
 
 namespace hcaps::cpu::HCAPS_ISA {
 namespace {
@@ -261,11 +261,7 @@ class VoteProducts {
 
 }  // namespace
 
-void vote_products(const VoteProblem& problem, int threads, const Allocator& allocate) {
-  const Index inputs = problem.batch * problem.inputs;
-  prefer_huge_pages(problem.by_plane, inputs * problem.outputs);
-  prefer_huge_pages(problem.by_u, inputs * problem.rows * problem.in_dim);
-  prefer_huge_pages(problem.by_weight, problem.inputs * problem.outputs * problem.out_dim * problem.in_dim);
+void products_in_tiles(const VoteProblem& problem, int threads, const Allocator& allocate) {
   run_in_tiles<VoteProducts>(problem.precision, problem.batch, problem, threads, allocate);
 }
 

@@ -89,14 +89,4 @@ struct Tiling {
   }
 };
 
-// Adds `count` buffers that lie `pitch` apart to the first, in order. Both sizes are whole vectors.
-template <class T>
-void add_up(T* first, Index size, Index count, Index pitch) {
-  for (Index part = 1; part < count; part++) {
-    for (Index n = 0; n < size / kLanes<T>; n++) {
-      vectors(first)[n] += vectors(first + part * pitch)[n];
-    }
-  }
-}
-
 }  // namespace hcaps::cpu::HCAPS_ISA

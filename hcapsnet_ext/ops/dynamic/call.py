@@ -28,7 +28,7 @@ PER_SAMPLE = ("u", "logits", "input_mask", "output_mask")
 
 
 class Rule(NamedTuple):
-    """All the options of `dynamic_routing`. The first ten are those of `Options`."""
+    """All the options of `dynamic_routing`."""
 
     iterations: int
     softmax_over: str
@@ -57,6 +57,7 @@ class Options(NamedTuple):
     eps: float
     return_coupling: bool
     batch_mean: bool
+    accumulate: bool = True
 
 
 class Pass(NamedTuple):

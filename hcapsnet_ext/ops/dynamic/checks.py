@@ -77,12 +77,10 @@ def kernel_options(tensors: Tensors, rule: Rule) -> Options | None:
     """The fused kernels' options for the same results and gradients, if there are any."""
     if rule.coupling is not None or callable(rule.activation):
         return None
-    if not rule.accumulate and rule.iterations > 2:  # until then there is one agreement at most
-        return None
     # Only a bias or logits can tell a detached agreement from detached votes.
     if rule.detach == "agreement" and (tensors.bias is not None or tensors.logits is not None):
         return None
-    return Options._make(rule[: len(Options._fields)])._replace(detach=bool(rule.detach))
+    return Options._make(getattr(rule, name) for name in Options._fields)._replace(detach=bool(rule.detach))
 
 
 def fuses_batch_mean(tensors: Tensors, options: Options) -> bool:

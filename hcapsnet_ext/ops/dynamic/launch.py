@@ -43,7 +43,7 @@ def state_size(call: Call, every_iteration: bool) -> int:
         limits = binary.require().FEW_SAMPLES
         most = smaller(larger(limits["batch"], in_dim // limits["dims_each"]), in_dim - 1)
         is_few = smaller(1, most // larger(batch, 1))
-        dense = larger(dense, is_few * (direct + batch * inputs * outputs * out_dim))
+        dense = larger(dense, is_few * (direct + batch * padded("inputs", inputs) * outputs * out_dim))
     return dense + padding["gaps"]
 
 
@@ -172,6 +172,7 @@ def _kernel(call: Call, kept: Pass) -> binary.Kernel:
         "detach": options.detach,
         "leaky": options.leaky,
         "batch_mean": options.batch_mean,
+        "accumulate": options.accumulate,
         "returns_coupling": options.return_coupling,
         "keeps_every_iteration": kept.keep_state and kept.every_iteration,
         "state_bytes": kept.keep_state

@@ -107,11 +107,14 @@ def test_a_layers_options_survive_copies_compilation_and_export(name):
         assert_close(with_gradients(model(u), (u, *parameters)), expected)
 
 
-def test_an_option_that_changes_nothing_keeps_the_fused_kernels(monkeypatch):
+def test_replaced_logits_and_a_plain_detached_agreement_keep_the_fused_kernels(monkeypatch):
     monkeypatch.delattr(composed, "route")
     tensors = draw((2, 5, 4), (5, 3, 2, 4))
-    v = ext.dynamic_routing(*tensors, 2, accumulate=False, detach="agreement", backend="native")
-    assert_close(v, ext.dynamic_routing(*tensors, 2))
+    native, plain = (
+        ext.dynamic_routing(*tensors, 3, accumulate=False, detach="agreement", backend=backend)
+        for backend in ("native", "reference")
+    )
+    assert_close(native, plain)
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ CALLS = {
             "eps": 0.1,
             "return_coupling": True,
             "batch_mean": True,
+            "accumulate": False,
         },
     ),
     ext.conv_em_routing: (

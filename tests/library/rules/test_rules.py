@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from hcapsnet_ext import attention_routing, inverted_routing, kmeans_routing, reference, self_routing
+from hcapsnet_ext.ops.votes import blocks
+from hcapsnet_ext.rules.votes import StoredVotes, votes_of
 
 I, D, J, E = 7, 4, 3, 6  # noqa: E741
 WEIGHT, SHARED, POSES = (I, J, E, D), (1, J, E, D), (I, J, 2, 2)
@@ -31,9 +33,10 @@ CASES = {
     ),
 }
 every_case = pytest.mark.parametrize("case", CASES)
+stored_or_rebuilt = pytest.mark.parametrize("batch", [(1,), (D + 1,)], ids=["stored", "rebuilt"])
 
 
-def sample(case, batch=(3,), dtype=torch.float64):
+def sample(case, batch=(D + 1,), dtype=torch.float64):
     torch.manual_seed(0)
     shapes = {"u": (..., I, D), **CASES[case][1]}
     return {
@@ -56,7 +59,7 @@ def step(case, tensors, backend):
 
 
 @every_case
-@pytest.mark.parametrize("batch", [(), (0,), (2, 3)], ids=str)
+@pytest.mark.parametrize("batch", [(), (0,), (3,), (2, 3)], ids=str)
 def test_blocks_equal_the_reference(case, batch):
     tensors = sample(case, batch)
     got, want = step(case, tensors, "native"), step(case, tensors, "reference")
@@ -66,9 +69,10 @@ def test_blocks_equal_the_reference(case, batch):
 
 
 @every_case
-def test_second_derivatives(case):
+@stored_or_rebuilt
+def test_second_derivatives(case, batch):
     def curvature(backend):
-        tensors = {name: x.requires_grad_() for name, x in sample(case).items()}
+        tensors = {name: x.requires_grad_() for name, x in sample(case, batch).items()}
         (slope,) = torch.autograd.grad(
             call(case, tensors, backend)[0].sin().sum(), tensors["u"], create_graph=True
         )
@@ -77,7 +81,17 @@ def test_second_derivatives(case):
     assert_close(curvature("native"), curvature("reference"), rtol=1e-8, atol=1e-8)
 
 
-@every_case
+@pytest.mark.parametrize("scale", [1e-20, 1e-12, 1e-6, 1e3])
+def test_kmeans_by_dot_products_is_fused_at_any_scale(scale, monkeypatch):
+    monkeypatch.delattr(blocks, "agreement")
+    tensors = sample("dot")
+    tensors["u"] = tensors["u"] * scale
+    assert_close(call("dot", tensors), call("dot", tensors, "reference"), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case != "dot"]
+)  # whose state is mostly padding here
 def test_no_votes_are_kept(case):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
@@ -85,12 +99,23 @@ def test_no_votes_are_kept(case):
     assert 0 < max(sizes) < 20 * I * J * min(D, E)
 
 
+def test_votes_are_stored_only_while_they_are_no_larger_than_the_weight():
+    def are_stored(batch, weight, matrix_pose=False):
+        return isinstance(votes_of(ones(*batch, I, D), ones(weight), matrix_pose), StoredVotes)
+
+    assert are_stored((D,), WEIGHT) and not are_stored((D + 1,), WEIGHT)
+    assert are_stored((), POSES, True) and not are_stored((2,), POSES, True)
+    assert not are_stored((), SHARED)
+    assert not torch.vmap(lambda _: torch.tensor(are_stored((), WEIGHT)))(ones(9)).any()
+
+
 @every_case
+@stored_or_rebuilt
 @pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("zeroed", [{"u", "a", "start"}, {"a", "weight"}], ids=["inputs", "weights"])
-def test_zeros_give_finite_results_and_gradients(case, backend, dtype, zeroed):
-    tensors = {name: x * (name not in zeroed) for name, x in sample(case, dtype=dtype).items()}
+def test_zeros_give_finite_results_and_gradients(case, batch, backend, dtype, zeroed):
+    tensors = {name: x * (name not in zeroed) for name, x in sample(case, batch, dtype).items()}
     results, gradients = step(case, tensors, backend)
     assert all(x.isfinite().all() for x in (*results, *gradients))
 
