@@ -31,16 +31,17 @@ def sample_users(count: int, device: str) -> tuple[Tensor, Tensor]:
 class MultiInterest(nn.Module):
     def __init__(self, dim: int = 32, interests: int = 4) -> None:
         super().__init__()
-        self.interests = interests
         self.embedding = nn.Embedding(ITEMS + 1, dim)
         nn.init.normal_(self.embedding.weight, std=dim**-0.5)
-        # One matrix serves every position and interest, so histories may have any length.
+        # One matrix serves every position and interest, so the weights do not depend on the length.
         self.routing = RoutingCapsules(None, dim, interests, dim, share_weights="both", detach=True)
+        # Only their initial logits set the interests apart. They are drawn once and saved with the model, so
+        # that a user always gets the same interests.
+        self.logits = nn.Buffer(torch.randn(LONGEST, interests))
 
     def forward(self, history: Tensor) -> Tensor:
         """Score every item [B, ITEMS] by the interest that suits it best."""
-        # Only their random initial logits set the interests apart.
-        logits = torch.randn(*history.shape, self.interests, device=history.device)
+        logits = self.logits[: history.shape[1]]
         interests = self.routing(self.embedding(history), history != PADDING, logits=logits)
         return (interests @ self.embedding.weight[:ITEMS].T).amax(1)
 

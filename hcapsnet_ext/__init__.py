@@ -24,6 +24,7 @@ from hcapsnet_ext.layers import (
     PrimaryCapsules,
     PrimaryMatrixCapsules,
     RoutingCapsules,
+    RuleLayer,
     SelfRoutingCapsules,
     SpreadLoss,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "PrimaryCapsules",
     "PrimaryMatrixCapsules",
     "RoutingCapsules",
+    "RuleLayer",
     "SelfRoutingCapsules",
     "SlowPathWarning",
     "SpreadLoss",

@@ -12,7 +12,18 @@ from hcapsnet_ext.runtime.devices import NVCC_ADVICE, failed_check
 
 
 def build_info() -> dict[str, Any]:
-    """Describe the compiled kernels. Without any, ``native`` is False and the rest is empty."""
+    """Describe the compiled kernels.
+
+    Returns:
+        A dictionary. `native` says whether the kernels are loaded, and `path` gives their file. `cuda`,
+        `cuda_version`, `cuda_architectures` and `why_no_cuda` describe the GPU build. `cpu_isa` names the
+        instruction set in use, and `cpu_threaded` says whether the kernels use torch's threads. Without
+        kernels, every value is False, None or empty.
+
+    Examples:
+        >>> "cpu_isa" in build_info()
+        True
+    """
     core = binary.core
     built = core is not None
     architectures = core.CUDA_ARCHITECTURES if built else ""

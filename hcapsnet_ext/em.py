@@ -29,17 +29,30 @@ def em_routing(
     variance_floor: float | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Route poses u [..., I, D] with activations a [..., I] to v [..., J, E] and activations [..., J].
+    """Route poses by fitting a mixture of Gaussians to their votes (Hinton, Sabour and Frosst, 2018).
 
     Args:
-        a: not negative. A capsule with a = 0 has no vote.
-        weight: [I or 1, J, P, P] for poses that are row-major P×P matrices, or [I or 1, J, E, D] without
-            ``matrix_pose``.
-        beta_u, beta_a: [J], the learned costs of an output's votes and of its being off.
-        variant: "gritzman", "hahn" or "yang", whose published code to follow.
-        inverse_temperature: of the activations' sigmoid.
-        variance_floor: added to each variance. By default it is the variant's own, from 1e-12 to 1e-8.
-        backend: "auto", "native" (raise rather than fall back) or "reference" (plain PyTorch).
+        u: Input poses, `[..., I, D]`.
+        a: The inputs' activations, `[..., I]`. They must not be negative, and an input with zero has no vote.
+        weight: Vote matrices, `[I or 1, J, P, P]`, or `[I or 1, J, E, D]` if `matrix_pose` is False.
+        beta_u: `[J]`, the learned cost of each vote that an output explains.
+        beta_a: `[J]`, the learned cost of an output's being inactive.
+        iterations: How many times the outputs are computed.
+        matrix_pose: Read each input as a row-major P×P matrix, which a P×P weight multiplies from the right.
+            Then D = E = P².
+        variant: `"gritzman"`, `"hahn"` or `"yang"`, the published implementation to follow.
+        inverse_temperature: Scales the logits of the output activations.
+        variance_floor: Added to each variance, and at least 1e-12. The default is the variant's own.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+
+    Returns:
+        The output poses `[..., J, E]` and their activations `[..., J]`.
+
+    Examples:
+        >>> u, a, beta = torch.randn(2, 32, 16), torch.rand(2, 32), torch.zeros(10)
+        >>> v, act = em_routing(u, a, torch.randn(32, 10, 4, 4), beta, beta)
+        >>> v.shape, act.shape
+        (torch.Size([2, 10, 16]), torch.Size([2, 10]))
     """
     options = checked_options(iterations, matrix_pose, variant, inverse_temperature, variance_floor)
     check_dense(Tensors(u, a, weight, beta_u, beta_a), matrix_pose)
@@ -69,10 +82,35 @@ def conv_em_routing(
     variance_floor: float | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Route each window of u [B, H, W, T, D] and a [B, H, W, T] to v [B, H', W', J, E] and [B, H', W', J].
+    """Run `em_routing` on each window of a map, without copying the windows.
 
-    A window's inputs are ordered by row, column and type, and the weight has a matrix for each. In the
-    variant "gritzman", the windows that hold a capsule compete for it. The rest is as in `em_routing`.
+    A window has I inputs, ordered by row, column and type. In the variant `"gritzman"`, the windows that hold
+    an input compete for it.
+
+    Args:
+        u: A map of poses of T types, `[B, H, W, T, D]`.
+        a: Their activations, `[B, H, W, T]`. They must not be negative, and an input with zero has no vote.
+        weight: Vote matrices, `[I or 1, J, P, P]`, or `[I or 1, J, E, D]` if `matrix_pose` is False.
+        beta_u: `[J]`, the learned cost of each vote that an output explains.
+        beta_a: `[J]`, the learned cost of an output's being inactive.
+        iterations: How many times the outputs are computed.
+        kernel_size: The window's rows and columns, or one integer for both.
+        stride: The step between windows.
+        matrix_pose: Read each input as a row-major P×P matrix, which a P×P weight multiplies from the right.
+            Then D = E = P².
+        variant: `"gritzman"`, `"hahn"` or `"yang"`, the published implementation to follow.
+        inverse_temperature: Scales the logits of the output activations.
+        variance_floor: Added to each variance, and at least 1e-12. The default is the variant's own.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+
+    Returns:
+        The output poses `[B, H', W', J, E]` and their activations `[B, H', W', J]`.
+
+    Examples:
+        >>> u, a, beta = torch.randn(2, 5, 5, 4, 16), torch.rand(2, 5, 5, 4), torch.zeros(10)
+        >>> v, act = conv_em_routing(u, a, torch.randn(3 * 3 * 4, 10, 4, 4), beta, beta, kernel_size=3)
+        >>> v.shape, act.shape
+        (torch.Size([2, 3, 3, 10, 16]), torch.Size([2, 3, 3, 10]))
     """
     options = checked_options(iterations, matrix_pose, variant, inverse_temperature, variance_floor)
     (rows, columns), stride = checked_pair("kernel_size", kernel_size), checked_pair("stride", stride)
@@ -102,10 +140,32 @@ def class_em_routing(
     variance_floor: float | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Route a whole map u [B, H, W, T, D] and a [B, H, W, T] to v [B, J, E] and activations [B, J].
+    """Run `em_routing` on a whole map, whose positions share the vote matrices of each type.
 
-    The weight has a matrix for each type, which all positions share. With ``add_coordinates``, two
-    components of each vote gain its position, scaled to [0, 1). The rest is as in `em_routing`.
+    Args:
+        u: A map of poses of T types, `[B, H, W, T, D]`.
+        a: Their activations, `[B, H, W, T]`. They must not be negative, and an input with zero has no vote.
+        weight: Vote matrices, `[T or 1, J, P, P]`, or `[T or 1, J, E, D]` if `matrix_pose` is False.
+        beta_u: `[J]`, the learned cost of each vote that an output explains.
+        beta_a: `[J]`, the learned cost of an output's being inactive.
+        iterations: How many times the outputs are computed.
+        add_coordinates: Add each vote's row and column, scaled to lie between 0 and 1, to two of its
+            components.
+        matrix_pose: Read each input as a row-major P×P matrix, which a P×P weight multiplies from the right.
+            Then D = E = P².
+        variant: `"gritzman"`, `"hahn"` or `"yang"`, the published implementation to follow.
+        inverse_temperature: Scales the logits of the output activations.
+        variance_floor: Added to each variance, and at least 1e-12. The default is the variant's own.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+
+    Returns:
+        The output poses `[B, J, E]` and their activations `[B, J]`.
+
+    Examples:
+        >>> u, a, beta = torch.randn(2, 5, 5, 4, 16), torch.rand(2, 5, 5, 4), torch.zeros(10)
+        >>> v, act = class_em_routing(u, a, torch.randn(4, 10, 4, 4), beta, beta)
+        >>> v.shape, act.shape
+        (torch.Size([2, 10, 16]), torch.Size([2, 10]))
     """
     options = checked_options(iterations, matrix_pose, variant, inverse_temperature, variance_floor)
     check_flag("add_coordinates", add_coordinates)

@@ -6,6 +6,7 @@ from hcapsnet_ext.layers.initialisation import INPUT_LENGTH
 from hcapsnet_ext.layers.margin_loss import MarginLoss
 from hcapsnet_ext.layers.primary import PrimaryCapsules, PrimaryMatrixCapsules
 from hcapsnet_ext.layers.routing import RoutingCapsules
+from hcapsnet_ext.layers.rule_layer import RuleLayer
 from hcapsnet_ext.layers.rules import AttentionCapsules, InvertedCapsules, KMeansCapsules, SelfRoutingCapsules
 from hcapsnet_ext.layers.spread_loss import SpreadLoss
 
@@ -22,6 +23,7 @@ __all__ = [
     "PrimaryCapsules",
     "PrimaryMatrixCapsules",
     "RoutingCapsules",
+    "RuleLayer",
     "SelfRoutingCapsules",
     "SpreadLoss",
 ]

@@ -3,19 +3,20 @@
 import math
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hcapsnet_ext.em import class_em_routing, conv_em_routing, em_routing
 from hcapsnet_ext.layers.maps import Pair, check_activations, check_map, margins_of, pair
-from hcapsnet_ext.layers.rules import RuleLayer
+from hcapsnet_ext.layers.rules import FunctionLayer
 from hcapsnet_ext.ops.em.call import Options
 from hcapsnet_ext.ops.em.checks import checked_options
 from hcapsnet_ext.runtime.checks import check_count, check_flag, check_float
 from hcapsnet_ext.runtime.tracing import fx_leaf
 
 
-class EMLayer(RuleLayer):
+class EMLayer(FunctionLayer):
     """The options and parameters of EM routing. A subclass says which capsules meet in one routing."""
 
     parameter_axes: ClassVar[dict[str, str]] = {"weight": "IJED", "beta_u": "J", "beta_a": "J"}
@@ -37,22 +38,38 @@ class EMLayer(RuleLayer):
         variant: str = "gritzman",
         inverse_temperature: float = 0.01,
         variance_floor: float | None = None,
-        **options: Any,
+        share_weights: str | None = None,
+        return_coupling: bool = False,
+        init_std: float | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        _refuse_coupling(options.get("return_coupling"))
+        _refuse_coupling(return_coupling)
         checked = checked_options(iterations, matrix_pose, variant, inverse_temperature, variance_floor)
         self.iterations, self.matrix_pose, self.variant, self.inverse_temperature, floor = checked
         self.variance_floor = None if variance_floor is None else floor
-        super().__init__(in_capsules, in_dim, out_capsules, out_dim, **options)
+        super().__init__(
+            in_capsules,
+            in_dim,
+            out_capsules,
+            out_dim,
+            share_weights=share_weights,
+            return_coupling=return_coupling,
+            init_std=init_std,
+            backend=backend,
+            device=device,
+            dtype=dtype,
+        )
 
     def reset_parameters(self) -> None:
         """Start where poses of deviation 1 give such poses, and activations near ½."""
         super().reset_parameters()
-        std = self._default_std(0) if self.init_std is None else self.init_std
+        std = self.default_std() if self.init_std is None else self.init_std
         if std:  # The cost of a vote is beta_u + log σ.
             nn.init.constant_(self.beta_u, -math.log(std * math.sqrt(self.weight.shape[3])))
 
-    def _default_std(self, inputs: int) -> float:
+    def default_std(self) -> float:
         # The mean of n independent votes is √n times shorter than one. After an E-step, n lies between all
         # the votes and an output's equal share, so it is taken as their geometric mean.
         independent_votes, outputs, _, terms = self.weight.shape
@@ -64,23 +81,83 @@ class EMLayer(RuleLayer):
 
 
 class EMCapsules(EMLayer):
-    """`em_routing` from capsules [..., in_capsules, in_dim] and their activations to (v, act).
+    """A fully connected layer of `em_routing`, from `[..., I, D]` to `[..., J, E]`, with activations.
 
-    It owns ``weight``, ``beta_u`` and ``beta_a``. A dimension counts all of a pose: 16 for a 4×4 matrix.
+    Its parameters are `weight`, `beta_u` and `beta_a`. A dimension counts all of a pose, so it is 16 for a
+    4×4 matrix.
+
+    Args:
+        in_capsules: The number of inputs, I. With shared weights it may be None, to take any number.
+        in_dim: An input's dimension, D.
+        out_capsules: The number of outputs, J.
+        out_dim: An output's dimension, E.
+        iterations: How many times the outputs are computed.
+        matrix_pose: Read each input as a row-major P×P matrix, which a P×P weight multiplies from the right.
+            Then D = E = P².
+        variant: `"gritzman"`, `"hahn"` or `"yang"`, the published implementation to follow.
+        inverse_temperature: Scales the logits of the output activations.
+        variance_floor: Added to each variance, and at least 1e-12. The default is the variant's own.
+        share_weights: `"inputs"` lets all inputs share one vote matrix for each output.
+        return_coupling: Must be False, since EM routing does not return its couplings.
+        init_std: The standard deviation of the initial weights. By default it follows from the sizes.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Examples:
+        >>> v, act = EMCapsules(32, 16, 10, 16)(torch.randn(2, 32, 16), torch.rand(2, 32))
+        >>> v.shape, act.shape
+        (torch.Size([2, 10, 16]), torch.Size([2, 10]))
     """
 
     def forward(
         self, u: Tensor, a: Tensor, input_mask: Tensor | None = None, *, return_coupling: bool | None = None
-    ) -> Any:
+    ) -> tuple[Tensor, Tensor]:
+        """Route a batch of poses with their activations.
+
+        Args:
+            u: Input poses, `[..., I, D]`.
+            a: The inputs' activations, `[..., I]`.
+            input_mask: Boolean `[..., I]`. An input marked False has no effect, even if it is NaN.
+            return_coupling: Must not be True.
+
+        Returns:
+            The output poses `[..., J, E]` and their activations `[..., J]`.
+        """
         return self._route(_em_rule, u, input_mask, return_coupling, a=a)
 
 
 class ConvEMCapsules(EMLayer):
-    """`conv_em_routing` from a map [B, in_channels, H, W, in_dim] and its activations [B, in_channels, H, W]
-    to [B, out_channels, H', W', out_dim] and [B, out_channels, H', W'].
+    """A convolutional layer of `conv_em_routing`, from one map of poses and activations to another.
 
-    Channels count capsule types, and the window's arguments mean what they do in `torch.nn.Conv2d`. Padding
-    has no activation. The results are channels-last in memory, so the next EM layer reads them in place.
+    Its parameters are `weight`, `beta_u` and `beta_a`. A dimension counts all of a pose, so it is 16 for a
+    4×4 matrix. For a signal or a volume, use `ConvCapsules` with `routing=EMCapsules`.
+
+    Args:
+        in_channels: The number of capsule types in the input.
+        in_dim: An input's dimension, D.
+        out_channels: The number of capsule types in the output.
+        out_dim: An output's dimension, E.
+        kernel_size: The window's rows and columns, or one integer for both.
+        stride: The step between windows.
+        padding: A size for each side, `"same"` or `"valid"`. Padding takes no part in the routing.
+        iterations: How many times the outputs are computed.
+        matrix_pose: Read each input as a row-major P×P matrix, which a P×P weight multiplies from the right.
+            Then D = E = P².
+        variant: `"gritzman"`, `"hahn"` or `"yang"`, the published implementation to follow.
+        inverse_temperature: Scales the logits of the output activations.
+        variance_floor: Added to each variance, and at least 1e-12. The default is the variant's own.
+        share_weights: `"inputs"` lets all inputs share one vote matrix for each output.
+        init_std: The standard deviation of the initial weights. By default it follows from the sizes.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Examples:
+        >>> poses, activations = torch.randn(2, 4, 5, 5, 16), torch.rand(2, 4, 5, 5)
+        >>> v, act = ConvEMCapsules(4, 16, 8, 16, kernel_size=3)(poses, activations)
+        >>> v.shape, act.shape
+        (torch.Size([2, 8, 3, 3, 16]), torch.Size([2, 8, 3, 3]))
     """
 
     def __init__(
@@ -92,7 +169,17 @@ class ConvEMCapsules(EMLayer):
         kernel_size: Pair,
         stride: Pair = 1,
         padding: Pair | str = 0,
-        **options: Any,
+        *,
+        iterations: int = 3,
+        matrix_pose: bool = True,
+        variant: str = "gritzman",
+        inverse_temperature: float = 0.01,
+        variance_floor: float | None = None,
+        share_weights: str | None = None,
+        init_std: float | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         check_count("in_channels", in_channels)
         check_count("out_channels", out_channels)
@@ -100,7 +187,22 @@ class ConvEMCapsules(EMLayer):
         self.kernel_size, self.stride = pair("kernel_size", kernel_size, 1), pair("stride", stride, 1)
         self.padding = padding if isinstance(padding, str) else pair("padding", padding, 0)
         self._margins = margins_of(self.padding, self.kernel_size, self.stride)
-        super().__init__(math.prod(self.kernel_size) * in_channels, in_dim, out_channels, out_dim, **options)
+        super().__init__(
+            math.prod(self.kernel_size) * in_channels,
+            in_dim,
+            out_channels,
+            out_dim,
+            iterations,
+            matrix_pose=matrix_pose,
+            variant=variant,
+            inverse_temperature=inverse_temperature,
+            variance_floor=variance_floor,
+            share_weights=share_weights,
+            init_std=init_std,
+            backend=backend,
+            device=device,
+            dtype=dtype,
+        )
 
     @classmethod
     def _with_sizes(cls, sizes: list[Any], **options: Any) -> "ConvEMCapsules":
@@ -114,6 +216,16 @@ class ConvEMCapsules(EMLayer):
         return cls(window // positions, *sizes[1:], **options)
 
     def forward(self, capsules: Tensor, activations: Tensor) -> tuple[Tensor, Tensor]:
+        """Route each window of a map.
+
+        Args:
+            capsules: Input poses, `[B, in_channels, H, W, D]`.
+            activations: Their activations, `[B, in_channels, H, W]`.
+
+        Returns:
+            The output poses `[B, out_channels, H', W', E]` and their activations `[B, out_channels, H', W']`.
+            Both are channels-last in memory, so the next EM layer reads them in place.
+        """
         maps = _channels_last(
             capsules, activations, self.in_channels, self.in_dim, self.kernel_size, self._margins
         )
@@ -130,8 +242,35 @@ class ConvEMCapsules(EMLayer):
 
 
 class ClassEMCapsules(EMLayer):
-    """`class_em_routing` from a map [B, in_channels, H, W, in_dim] of any size, and its activations, to
-    [B, out_capsules, out_dim] and [B, out_capsules]. All positions share the weights of their type.
+    """A layer of `class_em_routing`, from a map of any size to one capsule for each class.
+
+    Its parameters are `weight`, `beta_u` and `beta_a`. A dimension counts all of a pose, so it is 16 for a
+    4×4 matrix.
+
+    Args:
+        in_channels: The number of capsule types in the input. With shared weights it may be None.
+        in_dim: An input's dimension, D.
+        out_capsules: The number of outputs, J.
+        out_dim: An output's dimension, E.
+        iterations: How many times the outputs are computed.
+        add_coordinates: Add each vote's row and column, scaled to lie between 0 and 1, to two of its
+            components.
+        matrix_pose: Read each input as a row-major P×P matrix, which a P×P weight multiplies from the right.
+            Then D = E = P².
+        variant: `"gritzman"`, `"hahn"` or `"yang"`, the published implementation to follow.
+        inverse_temperature: Scales the logits of the output activations.
+        variance_floor: Added to each variance, and at least 1e-12. The default is the variant's own.
+        share_weights: `"inputs"` lets all inputs share one vote matrix for each output.
+        init_std: The standard deviation of the initial weights. By default it follows from the sizes.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Examples:
+        >>> poses, activations = torch.randn(2, 4, 5, 5, 16), torch.rand(2, 4, 5, 5)
+        >>> v, act = ClassEMCapsules(4, 16, 10, 16)(poses, activations)
+        >>> v.shape, act.shape
+        (torch.Size([2, 10, 16]), torch.Size([2, 10]))
     """
 
     _own_options = (*Options._fields, "add_coordinates")
@@ -145,15 +284,47 @@ class ClassEMCapsules(EMLayer):
         iterations: int = 3,
         *,
         add_coordinates: bool = True,
-        **options: Any,
+        matrix_pose: bool = True,
+        variant: str = "gritzman",
+        inverse_temperature: float = 0.01,
+        variance_floor: float | None = None,
+        share_weights: str | None = None,
+        init_std: float | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        if in_channels is not None or not options.get("share_weights"):
+        if in_channels is not None or not share_weights:
             check_count("in_channels", in_channels)  # type: ignore[arg-type]
         check_flag("add_coordinates", add_coordinates)
         self.add_coordinates = bool(add_coordinates)
-        super().__init__(in_channels, in_dim, out_capsules, out_dim, iterations, **options)
+        super().__init__(
+            in_channels,
+            in_dim,
+            out_capsules,
+            out_dim,
+            iterations,
+            matrix_pose=matrix_pose,
+            variant=variant,
+            inverse_temperature=inverse_temperature,
+            variance_floor=variance_floor,
+            share_weights=share_weights,
+            init_std=init_std,
+            backend=backend,
+            device=device,
+            dtype=dtype,
+        )
 
     def forward(self, capsules: Tensor, activations: Tensor) -> tuple[Tensor, Tensor]:
+        """Route a whole map.
+
+        Args:
+            capsules: Input poses, `[B, in_channels, H, W, D]`.
+            activations: Their activations, `[B, in_channels, H, W]`.
+
+        Returns:
+            The output poses `[B, J, E]` and their activations `[B, J]`.
+        """
         maps = _channels_last(capsules, activations, self.in_capsules, self.in_dim, (1, 1), (0, 0, 0, 0))
         results = class_em_routing(maps[0], maps[1], **self._arguments())
         return results[0], results[1]
@@ -177,7 +348,7 @@ def _channels_last(
     channels: int | None,
     dim: int,
     kernel_size: tuple[int, int],
-    margins: tuple[int, int, int, int],
+    margins: tuple[int, ...],
 ) -> tuple[Tensor, Tensor]:
     """A checked and padded map, in the functions' order of axes."""
     check_float("capsules", capsules)

@@ -20,15 +20,23 @@ _LABEL_SLACK = 0.01
 
 
 class MarginLoss(nn.Module):
-    """Σ_k T_k · max(0, m_plus - L_k)² + down_weight · (1 - T_k) · max(0, L_k - m_minus)² for each sample.
+    """The margin loss on the lengths of class capsules (Sabour, Frosst and Hinton, 2017).
 
-    The input is the capsules' lengths L [B, K], or the capsules [B, K, E] themselves. The target is class
-    indices [B], or one-hot, multi-hot or soft labels T [B, K]. A label outside 0 to 1 gives NaN.
-    ``reduction`` runs over the samples: "mean", "sum" or "none".
-    Half-precision input gives a float32 loss.
+    With lengths L and labels T, a sample's loss is the sum over the classes of `T · max(0, m_plus - L)²` and
+    `down_weight · (1 - T) · max(0, L - m_minus)²`.
 
-    As in `torch.nn.CrossEntropyLoss`, a sample counts as much as its class's ``weight`` [K], and not at all
-    if its class index is ``ignore_index``; the mean divides by the sum of these counts.
+    Args:
+        m_plus: The length that a present class should reach.
+        m_minus: The length that an absent class should stay below.
+        down_weight: The weight of the absent classes' terms.
+        reduction: `"mean"`, `"sum"` or `"none"`, over the samples.
+        weight: `[K]`, how much a sample of each class counts. Soft labels take the mean weight of their
+            classes, and the mean loss divides by the sum of the samples' weights.
+        ignore_index: A sample with this class index is left out.
+
+    Examples:
+        >>> MarginLoss()(torch.tensor([[0.7, 0.3]]), torch.tensor([0]))
+        tensor(0.0600)
     """
 
     weight: Tensor | None
@@ -61,6 +69,16 @@ class MarginLoss(nn.Module):
             self.register_buffer("weight", None)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """Compute the loss.
+
+        Args:
+            input: Lengths `[B, K]`, or the capsules `[B, K, E]` themselves.
+            target: Class indices `[B]`, or one-hot, multi-hot or soft labels `[B, K]`. A label outside 0 to 1
+                gives NaN.
+
+        Returns:
+            One number, or `[B]` if `reduction` is `"none"`. Half-precision input gives a float32 loss.
+        """
         return _margin_loss(input, target, self.weight, **{name: getattr(self, name) for name in _OPTIONS})
 
     def extra_repr(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor, nn
 
 from hcapsnet_ext.layers import importing
+from hcapsnet_ext.layers.initialisation import Fan, fan_of
 from hcapsnet_ext.runtime.checks import check_flag, check_tensor
 from hcapsnet_ext.runtime.tracing import fx_leaf
 
@@ -16,8 +17,8 @@ class RoutedLayer(nn.Module):
     """Routes [..., in_capsules, in_dim] to [..., out_capsules, out_dim].
 
     A subclass is built from those four sizes and keywords, among them ``share_weights``, ``device`` and
-    ``dtype``. It is called with u, then the activations if it has them, and the keywords ``input_mask`` and
-    ``return_coupling``. It returns v, then its activations if it has them, then the couplings if asked.
+    ``dtype``. It is called with u and the keywords ``input_mask``, ``return_coupling`` and, if it has
+    activations, ``a``. It returns v, then its activations if it has them, then the couplings if asked.
     """
 
     # Each parameter's axes, in the letters of a layout.
@@ -30,6 +31,7 @@ class RoutedLayer(nn.Module):
     out_capsules: int | None
     out_dim: int | None
     return_coupling: bool
+    share_weights: str | None
     weight: nn.Parameter
 
     @property
@@ -53,12 +55,22 @@ class RoutedLayer(nn.Module):
     ) -> Layer:
         """Build a layer from a copy of another project's weight, on its device and in its dtype.
 
-        ``layout`` gives the tensor's axes as letters, such as "J I E D", "1 I J E D" or "I D (J E)".
-        Leaving out I or J shares the weights along it. Sizes that the tensor does not show are given by
-        keyword, as letters (``J=10``) or as the constructor names them (``out_capsules=10``).
+        Args:
+            tensor: The weight. It is None only for a class layer of self-routing.
+            layout: The axes of `tensor` as letters, such as `"J I E D"`, `"1 I J E D"` or `"I D (J E)"`.
+                Leaving out I or J shares the weights along it.
+            iterations: The number of iterations, if it is not the layer's default.
+            **options: Sizes that the tensor does not show, as in `J=10` or `out_capsules=10`; the layer's
+                other parameters by name, each a tensor or a pair of a tensor and its layout; and keywords for
+                the constructor.
 
-        The layer's other parameters are given by name: a tensor, whose spare axes of size one are dropped,
-        or (tensor, layout). A frozen parameter stays frozen. Other options go to the constructor.
+        Returns:
+            The new layer. A frozen parameter stays frozen.
+
+        Examples:
+            >>> layer = RoutingCapsules.from_weight(torch.randn(32, 8, 160), "I D (J E)", J=10)
+            >>> layer.weight.shape
+            torch.Size([32, 10, 16, 8])
         """
         sizes, matrix_pose = importing.pop_sizes(options), options.get("matrix_pose", cls.matrix_pose)
         axes = importing.axes_by_parameter(cls.parameter_axes, matrix_pose)
@@ -91,11 +103,22 @@ class RoutedLayer(nn.Module):
     def convert_state_dict(
         self, state_dict: Mapping[str, Any], prefix: str, layout: str, **keys: str | tuple[str, str]
     ) -> dict[str, Any]:
-        """Return a model's old checkpoint with this layer's entries renamed and reordered.
+        """Rename and reorder this layer's entries in a checkpoint of the model that it was ported from.
 
-        ``prefix`` is this layer's name in the new model, and ``layout`` that of the old weight. ``keys``
-        gives the checkpoint's key, or (key, layout), for each of the layer's parameters. For a module
-        inside the layer, such as an ``activation``, it may give that module's old name.
+        Args:
+            state_dict: The old checkpoint, which is left unchanged.
+            prefix: This layer's name in the new model.
+            layout: The layout of the old weight, as in `from_weight`.
+            **keys: For each of the layer's parameters, its old key or a pair of that key and its layout. For
+                a module inside the layer, such as an `activation`, its old name.
+
+        Returns:
+            A new dictionary that the new model can load.
+
+        Examples:
+            >>> layer, old = RoutingCapsules(32, 8, 10, 16), {"digits.W": torch.randn(10, 32, 16, 8)}
+            >>> layer.convert_state_dict(old, "caps", "J I E D", weight="digits.W")["caps.weight"].shape
+            torch.Size([32, 10, 16, 8])
         """
         shapes, modules = self._parameter_shapes(), dict(self.named_children())
         if set(keys) - set(modules) != set(shapes):
@@ -116,6 +139,10 @@ class RoutedLayer(nn.Module):
                 value = importing.converted_entry(name, key, value, order, axes[name], shapes[name])
             converted[f"{prefix.rstrip('.')}.{name}".lstrip(".")] = value
         return converted
+
+    def _fan(self) -> Fan:
+        inputs_share = self.share_weights in ("inputs", "both")
+        return fan_of(self.in_capsules, self.in_dim, self.out_capsules, self.out_dim or 1, inputs_share)
 
     def _parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         parameters = {name: getattr(self, name) for name in self.parameter_axes}

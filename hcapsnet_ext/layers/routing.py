@@ -1,5 +1,6 @@
 """The fully connected capsule layer."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hcapsnet_ext.functional import dynamic_routing
-from hcapsnet_ext.layers.initialisation import TYPICAL_INPUTS, TYPICAL_OUTPUTS, default_std
+from hcapsnet_ext.layers.initialisation import dynamic_std
 from hcapsnet_ext.layers.routed import RoutedLayer, checked_capsules, wants_coupling
 from hcapsnet_ext.ops.dynamic.call import Activation, Coupling, Detach, Rule, Tensors
 from hcapsnet_ext.ops.dynamic.checks import check_tensors, checked_options
@@ -16,18 +17,51 @@ from hcapsnet_ext.runtime.tracing import fx_leaf
 
 
 class RoutingCapsules(RoutedLayer):
-    """Route capsules [..., in_capsules, in_dim] to [..., out_capsules, out_dim] by agreement.
+    """A fully connected layer of `dynamic_routing`, from `[..., I, D]` to `[..., J, E]`.
+
+    Its parameter `weight` is `[I, J, E, D]`, with size 1 along a shared axis. The routing options are kept as
+    attributes of the same names.
 
     Args:
-        in_capsules: may be None if inputs share their weights, for sequences of any length.
-        out_capsules: may be None if outputs share their weights; each call's logits then give it.
-        bias: learn ``bias`` [J, E], which starts at zero.
-        learn_logits: learn the initial ``logits`` [I, J].
-        share_weights: None, or the axis along which ``weight`` [I, J, E, D] has size 1: "inputs",
-            "outputs" or "both".
-        init_std: the deviation of the normal initial weights. By default it follows from the sizes.
+        in_capsules: The number of inputs, I. If they share their weights it may be None, to take any number.
+        in_dim: An input's dimension, D.
+        out_capsules: The number of outputs, J. If they share their weights it may be None, and each call's
+            logits then give it.
+        out_dim: An output's dimension, E.
+        iterations: How many times the outputs are computed.
+        bias: Learn a `bias [J, E]`, which starts at zero.
+        learn_logits: Learn the initial `logits [I, J]`.
+        share_weights: `"inputs"`, `"outputs"` or `"both"`. Outputs that share their weights differ only by
+            their initial logits, so they need some.
+        mask_after_softmax: Let masked inputs take part in the softmax, and zero their couplings after it.
+            They must then be finite.
+        softmax_over: `"outputs"` or `"inputs"`, the axis along which the couplings sum to 1.
+        detach: If True, the votes get a gradient only from the last iteration, but a bias and initial logits
+            get one from all. With `"agreement"`, no gradient passes through the agreement, so everything gets
+            only the last iteration's.
+        leaky: Add one zero logit to the softmax, which stands for "none of the above".
+        activation: `"squash"`, `"exponential"`, any function of the sums `[..., J, E]`, or None to return the
+            last sum unsquashed.
+        squash_k: The constant in the squash's denominator; see `squash`.
+        eps: Added to the squared length before its square root is taken.
+        return_coupling: Also return the last couplings.
+        batch_mean: Update every sample's logits by the mean agreement of the batch.
+        coupling: A function that replaces the softmax. It maps logits `[..., I, J]`, in float32 or float64,
+            to couplings of the same shape. It sees a masked pair as -1e9.
+        accumulate: If False, the logits are the initial ones plus the last agreement alone.
+        init_std: The standard deviation of the initial weights. By default it follows from the sizes.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
 
-    The other arguments are those of `dynamic_routing`, and are kept as attributes.
+    Examples:
+        >>> layer = RoutingCapsules(32, 8, 10, 16)
+        >>> layer(torch.randn(2, 32, 8)).shape
+        torch.Size([2, 10, 16])
+        >>> words = RoutingCapsules(None, 8, 10, 16, share_weights="inputs")
+        >>> is_word = torch.arange(7) < torch.tensor([[7], [3]])
+        >>> words(torch.randn(2, 7, 8), is_word).shape
+        torch.Size([2, 10, 16])
     """
 
     parameter_axes: ClassVar[dict[str, str]] = {"weight": "IJED", "bias": "JE", "logits": "IJ"}
@@ -131,16 +165,31 @@ class RoutingCapsules(RoutedLayer):
             nn.init.normal_(self.logits, std=float(self.weight.shape[1] != self.out_capsules))
 
     def _default_std(self) -> float:
-        return default_std(
-            self.in_capsules or TYPICAL_INPUTS,
-            self.out_capsules or TYPICAL_OUTPUTS,
-            self.out_dim,
+        return dynamic_std(
+            self._fan(),
             softmax_over=self.softmax_over,
             leaky=self.leaky,
             iterations=self.iterations,
             activation=self.activation if isinstance(self.activation, str) else None,
             squash_k=self.squash_k,
+            first_coupling=self._first_coupling(),
         )
+
+    def _first_coupling(self) -> float | None:
+        """The size of a coupling function's couplings at the start: a sigmoid's are not a softmax's."""
+        if self.coupling is None:
+            return None
+        fan = self._fan()
+        zeros = torch.zeros(1, fan.inputs, fan.outputs, device=self.weight.device)
+        try:
+            with torch.no_grad():
+                size = self.coupling(zeros).abs().mean().item()
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(
+                f"coupling failed on zeros of shape {list(zeros.shape)}, which choose the scale of the "
+                "initial weights. Give init_std if it cannot take them"
+            ) from error
+        return size if math.isfinite(size) else None
 
     def forward(
         self,
@@ -150,8 +199,20 @@ class RoutingCapsules(RoutedLayer):
         output_mask: Tensor | None = None,
         logits: Tensor | None = None,
         return_coupling: bool | None = None,
-    ) -> Any:
-        """Route u. ``logits`` are added to any learned ones; ``return_coupling`` overrides the layer's."""
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Route a batch of capsules.
+
+        Args:
+            u: Input capsules, `[..., I, D]`.
+            input_mask: Boolean `[..., I]`. An input marked False has no effect, even if it is NaN.
+            output_mask: Boolean `[..., J]`. An output marked False is left out of the softmax, and is zero.
+            logits: Initial logits that broadcast to `[..., I, J]`. They are added to any learned ones.
+            return_coupling: Overrides the layer's own setting for this call.
+
+        Returns:
+            The outputs `v [..., J, E]`. With `return_coupling`, the pair of `v` and the couplings
+            `[..., I, J]`.
+        """
         u = checked_capsules(u, self.in_capsules, self.in_dim)
         options = {name: getattr(self, name) for name in Rule._fields}
         options["return_coupling"] = wants_coupling(return_coupling, self.return_coupling)

@@ -7,175 +7,157 @@ import torch
 from torch import Tensor, nn
 
 from hcapsnet_ext.layers import initialisation
-from hcapsnet_ext.layers.routed import RoutedLayer, checked_capsules, wants_coupling
+from hcapsnet_ext.layers.routed import checked_capsules, wants_coupling
+from hcapsnet_ext.layers.sized import SizedLayer, masked_activations, masked_capsules, with_masked_coupling
 from hcapsnet_ext.rules import attention_routing, inverted_routing, kmeans_routing, self_routing
-from hcapsnet_ext.rules.checks import check_shape
 from hcapsnet_ext.rules.inverted import check_out_dim
 from hcapsnet_ext.rules.kmeans import check_options
 from hcapsnet_ext.runtime import checks
-from hcapsnet_ext.runtime.tracing import fx_leaf
 
 
-class RuleLayer(RoutedLayer):
-    """The sizes, parameters and masking of a layer whose rule ignores inputs that are zero.
+class FunctionLayer(SizedLayer):
+    """A layer that calls one of the library's routing functions, all of which ignore inputs that are zero."""
 
-    A subclass sets its own options before it calls this constructor, since the parameters depend on them.
-    """
-
-    out_capsules: int
-    _own_options: ClassVar[tuple[str, ...]] = ()
-
-    def __init__(
-        self,
-        in_capsules: int | None,
-        in_dim: int,
-        out_capsules: int,
-        out_dim: int | None,
-        *,
-        share_weights: str | None = None,
-        return_coupling: bool = False,
-        init_std: float | None = None,
-        backend: str = "auto",
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        checks.check_choice("share_weights", share_weights, (None, "inputs"))
-        checks.check_flag("return_coupling", return_coupling)
-        checks.check_choice("backend", backend, checks.BACKENDS)
-        if init_std is not None:
-            checks.check_non_negative("init_std", init_std)
-        self.share_weights, self.return_coupling = share_weights, bool(return_coupling)
-        self.init_std, self.backend = init_std, backend
-
-        is_per_input = any("I" in axes for name, axes in self.parameter_axes.items() if name != "weight")
-        if in_capsules is None and (is_per_input or not share_weights):
-            raise ValueError("in_capsules is needed, unless inputs share every parameter")
-        self.in_capsules = None if in_capsules is None else _count("in_capsules", in_capsules)
-        self.in_dim, self.out_capsules = _count("in_dim", in_dim), _count("out_capsules", out_capsules)
-        self.out_dim = None if out_dim is None and not self._needs_weight else _count("out_dim", out_dim)
-        for name, shape in self._shapes().items():
-            empty = None if None in shape else nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-            self.register_parameter(name, empty)
-        self.reset_parameters()
-
-    def _shapes(self) -> dict[str, list[Any]]:
-        sizes = {"I": self.in_capsules, "J": self.out_capsules, "E": self.out_dim, "D": self.in_dim}
-        shapes = {name: [sizes[letter] for letter in axes] for name, axes in self.parameter_axes.items()}
-        if self.share_weights:
-            shapes["weight"][0] = 1
-        if self.matrix_pose:
-            side = math.isqrt(self.in_dim)
-            if side * side != self.in_dim or self.out_dim != self.in_dim:
-                raise ValueError(
-                    f"matrix_pose needs in_dim = out_dim = P², got {self.in_dim} and {self.out_dim}"
-                )
-            shapes["weight"][2:] = side, side
-        return shapes
-
-    def reset_parameters(self) -> None:
-        """Draw new weights, and restart the other parameters."""
-        for name, parameter in self.named_parameters(recurse=False):
-            if name != "weight":
-                nn.init.constant_(parameter, float(name == "gain"))
-            elif not parameter.is_meta:  # The first random draw on that device imports modules for seconds.
-                inputs = self.in_capsules or initialisation.TYPICAL_INPUTS
-                std = self._default_std(inputs) if self.init_std is None else self.init_std
-                nn.init.normal_(parameter, std=std)
-
-    def _default_std(self, inputs: int) -> float:
-        raise NotImplementedError
+    _own_options: ClassVar[tuple[str, ...]] = ()  # the attributes that go to the function
 
     @property
     def ignores_zero_inputs(self) -> bool:
         return True
 
     def _route(self, rule: Any, u: Tensor, input_mask: Any, return_coupling: Any, **arguments: Any) -> Any:
-        u = _masked_capsules(checked_capsules(u, self.in_capsules, self.in_dim), input_mask)
+        u = masked_capsules(checked_capsules(u, self.in_capsules, self.in_dim), input_mask)
         if self.has_activations:
-            arguments["a"] = _masked_activations(arguments["a"], u, input_mask)
+            arguments["a"] = masked_activations(arguments["a"], u, input_mask)
         for name in (*self.parameter_axes, *self._own_options):
             arguments[name] = getattr(self, name)
         wanted = wants_coupling(return_coupling, self.return_coupling)
         results = rule(u, **arguments, return_coupling=wanted, backend=self.backend)
-        return _with_masked_coupling(results, input_mask, wanted)
+        return with_masked_coupling(results, input_mask, wanted)
 
-    def extra_repr(self) -> str:
-        sizes = f"{self.in_capsules}, {self.in_dim}, {self.out_capsules}, {self.out_dim}"
-        shown = [
-            *self._own_options,
-            *(name for name in ("share_weights", "return_coupling") if vars(self)[name]),
-        ]
-        return ", ".join([sizes, *(f"{name}={getattr(self, name)!r}" for name in shown)])
+    def _shown_options(self) -> list[str]:
+        return [*self._own_options, *super()._shown_options()]
 
 
-def _count(name: str, value: Any) -> int:
-    checks.check_count(name, value)
-    return int(value)  # numpy's integers would break a compiled graph
+class AttentionCapsules(FunctionLayer):
+    """A fully connected layer of `attention_routing`, from `[..., I, D]` to `[..., J, E]`.
 
+    Its parameters are `weight` and `bias`, which starts at zero.
 
-@fx_leaf
-def _masked_capsules(u: Tensor, input_mask: Tensor | None) -> Tensor:
-    if input_mask is None:
-        return u
-    checks.check_mask("input_mask", input_mask, tuple(u.shape[:-1]), "u", u)
-    return torch.where(input_mask[..., None], u, 0)
+    Args:
+        in_capsules: The number of inputs, I.
+        in_dim: An input's dimension, D.
+        out_capsules: The number of outputs, J.
+        out_dim: An output's dimension, E.
+        share_weights: `"inputs"` lets all inputs share one vote matrix for each output.
+        return_coupling: Also return the last couplings.
+        init_std: The standard deviation of the initial weights. By default it follows from the sizes.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
 
-
-@fx_leaf
-def _masked_activations(a: Tensor, u: Tensor, input_mask: Tensor | None) -> Tensor:
-    check_shape("a", a, "..., I", tuple(u.shape[:-1]), u)
-    return a if input_mask is None else torch.where(input_mask, a, 0)
-
-
-@fx_leaf
-def _with_masked_coupling(results: Any, input_mask: Tensor | None, has_coupling: bool) -> Any:
-    if input_mask is None or not has_coupling:
-        return results
-    return *results[:-1], torch.where(input_mask[..., None], results[-1], 0)
-
-
-class AttentionCapsules(RuleLayer):
-    """`attention_routing` from [..., in_capsules, in_dim] to [..., out_capsules, out_dim].
-
-    It owns ``weight`` and ``bias``, which starts at zero.
+    Examples:
+        >>> layer = AttentionCapsules(32, 8, 10, 16)
+        >>> layer(torch.randn(2, 32, 8)).shape
+        torch.Size([2, 10, 16])
     """
 
     parameter_axes: ClassVar[dict[str, str]] = {"weight": "IJED", "bias": "IJ"}
 
-    def _default_std(self, inputs: int) -> float:
-        return initialisation.attention_std(inputs, self.out_capsules, self.weight.shape[2])
+    def default_std(self) -> float:
+        return initialisation.attention_std(self._fan())
 
     def forward(
         self, u: Tensor, input_mask: Tensor | None = None, *, return_coupling: bool | None = None
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Route a batch of capsules.
+
+        Args:
+            u: Input capsules, `[..., I, D]`.
+            input_mask: Boolean `[..., I]`. An input marked False has no effect, even if it is NaN.
+            return_coupling: Overrides the layer's own setting for this call.
+
+        Returns:
+            The outputs `v [..., J, E]`. With `return_coupling`, the pair of `v` and the couplings
+            `[..., I, J]`.
+        """
         return self._route(attention_routing, u, input_mask, return_coupling)
 
 
-class SelfRoutingCapsules(RuleLayer):
-    """`self_routing` from capsules [..., in_capsules, in_dim] and their activations to (v, act).
+class SelfRoutingCapsules(FunctionLayer):
+    """A fully connected layer of `self_routing`, from `[..., I, D]` to `[..., J, E]`, with activations.
 
-    It owns ``weight``, and ``route_weight`` and ``bias``, which start at zero. With ``out_dim=None`` it is a
-    class layer, which has no ``weight`` and returns (None, act).
+    Its parameters are `weight`, `route_weight` and `bias`. The last two start at zero.
+
+    Args:
+        in_capsules: The number of inputs, I.
+        in_dim: An input's dimension, D.
+        out_capsules: The number of outputs, J.
+        out_dim: An output's dimension, E. None gives a class layer, which has no `weight` and computes only
+            activations.
+        share_weights: `"inputs"` lets all inputs share one vote matrix for each output.
+        return_coupling: Also return the last couplings.
+        init_std: The standard deviation of the initial weights. By default it follows from the sizes.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Examples:
+        >>> v, act = SelfRoutingCapsules(32, 8, 10, 16)(torch.randn(2, 32, 8), torch.rand(2, 32))
+        >>> v.shape, act.shape
+        (torch.Size([2, 10, 16]), torch.Size([2, 10]))
     """
 
     parameter_axes: ClassVar[dict[str, str]] = {"weight": "IJED", "route_weight": "IJD", "bias": "IJ"}
     has_activations = True
     _needs_weight = False
 
-    def _default_std(self, inputs: int) -> float:
+    def default_std(self) -> float:
         # The mean of n independent votes is √n times shorter than one. Shared weights give no such votes.
+        # The gain of 2 makes up for the routing weights, which start at zero and need long inputs to learn.
         independent_votes, _, out_dim, _ = self.weight.shape
-        return math.sqrt(independent_votes / out_dim)
+        return 2 * math.sqrt(independent_votes / out_dim)
 
     def forward(
         self, u: Tensor, a: Tensor, input_mask: Tensor | None = None, *, return_coupling: bool | None = None
-    ) -> Any:
+    ) -> tuple[Tensor | None, Tensor] | tuple[Tensor | None, Tensor, Tensor]:
+        """Route a batch of capsules with their activations.
+
+        Args:
+            u: Input capsules, `[..., I, D]`.
+            a: The inputs' activations, `[..., I]`.
+            input_mask: Boolean `[..., I]`. An input marked False has no effect, even if it is NaN.
+            return_coupling: Overrides the layer's own setting for this call.
+
+        Returns:
+            The outputs `v [..., J, E]`, or None without a weight, and their activations `[..., J]`. With
+            `return_coupling`, the couplings `[..., I, J]` come third.
+        """
         return self._route(self_routing, u, input_mask, return_coupling, a=a)
 
 
-class KMeansCapsules(RuleLayer):
-    """`kmeans_routing` from [..., in_capsules, in_dim] to [..., out_capsules, out_dim]."""
+class KMeansCapsules(FunctionLayer):
+    """A fully connected layer of `kmeans_routing`, from `[..., I, D]` to `[..., J, E]`.
+
+    Args:
+        in_capsules: The number of inputs, I. With shared weights it may be None, to take any number.
+        in_dim: An input's dimension, D.
+        out_capsules: The number of outputs, J.
+        out_dim: An output's dimension, E.
+        iterations: How many times the couplings are computed.
+        similarity: `"dot"`, `"cosine"`, `"pearson"` or `"tanimoto"`.
+        squash: Squash the result.
+        share_weights: `"inputs"` lets all inputs share one vote matrix for each output.
+        return_coupling: Also return the last couplings.
+        init_std: The standard deviation of the initial weights. By default it follows from the sizes.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Examples:
+        >>> layer = KMeansCapsules(32, 8, 10, 16, similarity="cosine")
+        >>> layer(torch.randn(2, 32, 8)).shape
+        torch.Size([2, 10, 16])
+    """
 
     _own_options = ("iterations", "similarity", "squash")
 
@@ -189,29 +171,78 @@ class KMeansCapsules(RuleLayer):
         *,
         similarity: str = "dot",
         squash: bool = True,
-        **options: Any,
+        share_weights: str | None = None,
+        return_coupling: bool = False,
+        init_std: float | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         check_options(iterations, similarity, squash)
         self.iterations, self.similarity, self.squash = int(iterations), similarity, bool(squash)
-        super().__init__(in_capsules, in_dim, out_capsules, out_dim, **options)
+        super().__init__(
+            in_capsules,
+            in_dim,
+            out_capsules,
+            out_dim,
+            share_weights=share_weights,
+            return_coupling=return_coupling,
+            init_std=init_std,
+            backend=backend,
+            device=device,
+            dtype=dtype,
+        )
 
-    def _default_std(self, inputs: int) -> float:
-        return initialisation.kmeans_std(inputs, self.out_capsules, self.weight.shape[2], self.similarity)
+    def default_std(self) -> float:
+        return initialisation.kmeans_std(self._fan(), self.similarity)
 
     def forward(
         self, u: Tensor, input_mask: Tensor | None = None, *, return_coupling: bool | None = None
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Route a batch of capsules.
+
+        Args:
+            u: Input capsules, `[..., I, D]`.
+            input_mask: Boolean `[..., I]`. An input marked False has no effect, even if it is NaN.
+            return_coupling: Overrides the layer's own setting for this call.
+
+        Returns:
+            The outputs `v [..., J, E]`. With `return_coupling`, the pair of `v` and the couplings
+            `[..., I, J]`.
+        """
         return self._route(kmeans_routing, u, input_mask, return_coupling)
 
 
-class InvertedCapsules(RuleLayer):
-    """`inverted_routing` from [..., in_capsules, in_dim] to [..., out_capsules, out_dim].
+class InvertedCapsules(FunctionLayer):
+    """A fully connected layer of `inverted_routing`, from `[..., I, D]` to `[..., J, E]`.
 
-    It owns ``weight``, and ``gain`` and ``shift``, which start at one and zero.
+    Its parameters are `weight`, `gain` and `shift`. The outputs are layer-normalised, so their lengths are no
+    scores: read them with a linear layer.
+
+    Args:
+        in_capsules: The number of inputs, I. With shared weights it may be None, to take any number.
+        in_dim: An input's dimension, D.
+        out_capsules: The number of outputs, J.
+        out_dim: An output's dimension, E.
+        iterations: How many times the outputs are computed.
+        matrix_pose: Read each input as a row-major P×P matrix, which a P×P weight multiplies from the right.
+            Then D = E = P².
+        share_weights: `"inputs"` lets all inputs share one vote matrix for each output.
+        return_coupling: Also return the last couplings.
+        init_std: The standard deviation of the initial weights. By default it follows from the sizes.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Examples:
+        >>> layer = InvertedCapsules(32, 8, 10, 16)
+        >>> layer(torch.randn(2, 32, 8)).shape
+        torch.Size([2, 10, 16])
     """
 
     parameter_axes: ClassVar[dict[str, str]] = {"weight": "IJED", "gain": "E", "shift": "E"}
     _own_options = ("iterations", "matrix_pose")
+    gain: nn.Parameter
 
     def __init__(
         self,
@@ -222,17 +253,38 @@ class InvertedCapsules(RuleLayer):
         iterations: int = 2,
         *,
         matrix_pose: bool = False,
-        **options: Any,
+        share_weights: str | None = None,
+        return_coupling: bool = False,
+        init_std: float | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         checks.check_iterations(iterations)
         checks.check_flag("matrix_pose", matrix_pose)
-        check_out_dim("out_dim", _count("out_dim", out_dim))
+        checks.check_count("out_dim", out_dim)
+        check_out_dim("out_dim", out_dim)
         self.iterations, self.matrix_pose = int(iterations), bool(matrix_pose)
-        super().__init__(in_capsules, in_dim, out_capsules, out_dim, **options)
+        super().__init__(
+            in_capsules,
+            in_dim,
+            out_capsules,
+            out_dim,
+            share_weights=share_weights,
+            return_coupling=return_coupling,
+            init_std=init_std,
+            backend=backend,
+            device=device,
+            dtype=dtype,
+        )
 
-    def _default_std(self, inputs: int) -> float:
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.ones_(self.gain)
+
+    def default_std(self) -> float:
         # The authors' scale. For normalised inputs the logits' deviation is √(J / I), here at most 1.
-        return math.sqrt(min(self.out_capsules / inputs, 1) / self.weight.shape[3])
+        return math.sqrt(min(self.out_capsules / self._fan().inputs, 1) / self.weight.shape[3])
 
     def forward(
         self,
@@ -241,6 +293,18 @@ class InvertedCapsules(RuleLayer):
         *,
         start: Tensor | None = None,
         return_coupling: bool | None = None,
-    ) -> Any:
-        """``start`` is an earlier result to go on from, as in concurrent routing."""
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Route a batch of capsules.
+
+        Args:
+            u: Input capsules, `[..., I, D]`.
+            input_mask: Boolean `[..., I]`. An input marked False has no effect, even if it is NaN.
+            start: An earlier result `[..., J, E]` to continue from, as in concurrent routing. Without it the
+                first iteration couples evenly.
+            return_coupling: Overrides the layer's own setting for this call.
+
+        Returns:
+            The outputs `v [..., J, E]`. With `return_coupling`, the pair of `v` and the couplings
+            `[..., I, J]`.
+        """
         return self._route(inverted_routing, u, input_mask, return_coupling, start=start)

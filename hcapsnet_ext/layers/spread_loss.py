@@ -18,10 +18,17 @@ from hcapsnet_ext.runtime.tracing import fx_leaf
 
 
 class SpreadLoss(nn.Module):
-    """Σ_{k≠t} max(0, margin - act_t + act_k)² for each sample, from activations [B, K] and classes t [B].
+    """The spread loss on the activations of class capsules (Hinton, Sabour and Frosst, 2018).
 
-    The margin is an argument of each call, a number or a tensor with no axes, since it rises in training.
-    ``reduction`` runs over the samples: "mean", "sum" or "none". Half-precision input gives a float32 loss.
+    For the true class t, a sample's loss is the sum of `max(0, margin - act[t] + act[k])²` over the other
+    classes k.
+
+    Args:
+        reduction: `"mean"`, `"sum"` or `"none"`, over the samples.
+
+    Examples:
+        >>> SpreadLoss()(torch.tensor([[0.6, 0.5]]), torch.tensor([0]), margin=0.2)
+        tensor(0.0100)
     """
 
     def __init__(self, reduction: str = "mean") -> None:
@@ -30,18 +37,52 @@ class SpreadLoss(nn.Module):
         self.reduction = reduction
 
     def forward(self, input: Tensor, target: Tensor, margin: float | Tensor) -> Tensor:
+        """Compute the loss.
+
+        Args:
+            input: Activations, `[B, K]`.
+            target: Class indices, `[B]`.
+            margin: A number or a tensor with no axes. It usually rises during training.
+
+        Returns:
+            One number, or `[B]` if `reduction` is `"none"`. Half-precision input gives a float32 loss.
+        """
         return _spread_loss(input, target, margin, self.reduction)
 
     @staticmethod
     def linear_margin(step: int, steps: int) -> float:
-        """The paper's and Yang's: from 0.2 at step 0 to 0.9 at ``steps``, where it stays."""
+        """The paper's schedule, which rises linearly from 0.2 to 0.9 and stays there.
+
+        Args:
+            step: The training step, counted from 0.
+            steps: The step at which the margin reaches 0.9.
+
+        Returns:
+            The margin.
+
+        Examples:
+            >>> SpreadLoss.linear_margin(500, 1000)
+            0.55
+        """
         check_count("step", step, 0)
         check_count("steps", steps)
         return 0.2 + 0.7 * min(step / steps, 1)
 
     @staticmethod
     def sigmoid_margin(step: int, scale: int = 50_000) -> float:
-        """Gritzman's: from just over 0.2 to just under 0.99, and halfway there after 4 · ``scale`` steps."""
+        """Gritzman's schedule, a sigmoid from just over 0.2 to just under 0.99.
+
+        Args:
+            step: The training step, counted from 0.
+            scale: The margin is halfway after four times this many steps.
+
+        Returns:
+            The margin.
+
+        Examples:
+            >>> round(SpreadLoss.sigmoid_margin(200_000), 3)
+            0.595
+        """
         check_count("step", step, 0)
         check_count("scale", scale)
         return 0.2 + 0.79 / (1 + math.exp(-min(step / scale - 4, 10)))

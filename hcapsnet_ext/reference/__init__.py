@@ -1,8 +1,13 @@
-"""Every function in plain PyTorch: the definitions that the kernels are tested against. They store the votes.
+"""Every function in plain PyTorch. These are the definitions that the kernels are tested against.
 
-Shapes: u [..., I, D], weight [I or 1, J or 1, E, D], votes [..., I, J, E], logits and couplings
-[..., I, J], outputs [..., J, E]. Arguments are not checked here; the package's functions of the same
-names, with ``backend="reference"``, check them first.
+Each has the arguments and results of the package's function of the same name, without `backend`. They store
+the votes, and do not check their arguments. Call the package's function with `backend="reference"` to have
+them checked first.
+
+Examples:
+    >>> u, weight = torch.randn(2, 32, 8), 0.1 * torch.randn(32, 10, 16, 8)
+    >>> torch.allclose(reference.dynamic_routing(u, weight), dynamic_routing(u, weight), atol=1e-5)
+    True
 """
 
 from hcapsnet_ext.reference.blocks import (

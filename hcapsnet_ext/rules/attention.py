@@ -1,6 +1,6 @@
 """Self-attention routing: Mazzia, Salvetti and Chiaberge, "Efficient-CapsNet" (2021)."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
@@ -22,14 +22,42 @@ def _route(u: Tensor, weight: Tensor, bias: Tensor, *, return_coupling: bool) ->
     return (v, c) if return_coupling else v
 
 
+@overload
+def attention_routing(
+    u: Tensor, weight: Tensor, bias: Tensor, *, return_coupling: Literal[False] = ..., backend: str = ...
+) -> Tensor: ...
+@overload
+def attention_routing(
+    u: Tensor, weight: Tensor, bias: Tensor, *, return_coupling: Literal[True], backend: str = ...
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention_routing(
+    u: Tensor, weight: Tensor, bias: Tensor, *, return_coupling: bool, backend: str = ...
+) -> Tensor | tuple[Tensor, Tensor]: ...
 @fx_leaf
 def attention_routing(
     u: Tensor, weight: Tensor, bias: Tensor, *, return_coupling: bool = False, backend: str = "auto"
-) -> Any:
-    """Route u [..., I, D] through weight [I or 1, J, E, D] to v [..., J, E], in one step.
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Route in one step by self-attention, as Efficient-CapsNet does (Mazzia et al., 2021).
 
-    A vote's logit is its agreement with all votes for the same output. ``bias`` [I, J] is added to the
-    couplings after the softmax. With ``return_coupling``, return (v, c [..., I, J]), the bias included.
+    A vote's logit is its dot product with the sum of all votes for the same output, divided by √E. The
+    outputs get the exponential squash.
+
+    Args:
+        u: Input capsules, `[..., I, D]`.
+        weight: Vote matrices, `[I or 1, J, E, D]`.
+        bias: `[I, J]`, added to the couplings after the softmax.
+        return_coupling: Also return the last couplings.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+
+    Returns:
+        The outputs `v [..., J, E]`. With `return_coupling`, the pair of `v` and the couplings `[..., I, J]`.
+        They include the bias.
+
+    Examples:
+        >>> u, weight = torch.randn(2, 32, 8), torch.randn(32, 10, 16, 8)
+        >>> attention_routing(u, weight, torch.zeros(32, 10)).shape
+        torch.Size([2, 10, 16])
     """
     sizes = check_votes(u, weight)
     check_shape("bias", bias, "I, J", (sizes.in_capsules, sizes.out_capsules), u)

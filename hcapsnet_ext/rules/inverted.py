@@ -1,6 +1,6 @@
 """Tsai, Srivastava, Goh and Salakhutdinov, "Capsules with Inverted Dot-Product Attention Routing" (2020)."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -50,6 +50,45 @@ def check_out_dim(name: str, out_dim: int) -> None:
         raise ValueError(f"{name} must give outputs of at least 2 numbers: one alone is normalised to zero")
 
 
+@overload
+def inverted_routing(
+    u: Tensor,
+    weight: Tensor,
+    gain: Tensor,
+    shift: Tensor,
+    iterations: int = ...,
+    *,
+    return_coupling: Literal[False] = ...,
+    matrix_pose: bool = ...,
+    start: Tensor | None = ...,
+    backend: str = ...,
+) -> Tensor: ...
+@overload
+def inverted_routing(
+    u: Tensor,
+    weight: Tensor,
+    gain: Tensor,
+    shift: Tensor,
+    iterations: int = ...,
+    *,
+    return_coupling: Literal[True],
+    matrix_pose: bool = ...,
+    start: Tensor | None = ...,
+    backend: str = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def inverted_routing(
+    u: Tensor,
+    weight: Tensor,
+    gain: Tensor,
+    shift: Tensor,
+    iterations: int = ...,
+    *,
+    return_coupling: bool,
+    matrix_pose: bool = ...,
+    start: Tensor | None = ...,
+    backend: str = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 @fx_leaf
 def inverted_routing(
     u: Tensor,
@@ -62,12 +101,32 @@ def inverted_routing(
     start: Tensor | None = None,
     return_coupling: bool = False,
     backend: str = "auto",
-) -> Any:
-    """Route u [..., I, D] through weight [I or 1, J, E, D] to v [..., J, E], which is layer-normalised.
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Route by inverted dot-product attention (Tsai et al., 2020).
 
-    ``gain`` and ``shift`` [E] are those of the normalisation. The first iteration couples evenly or, given
-    an earlier v as ``start``, by agreement with it. For ``matrix_pose``, see `vote_transform`.
-    With ``return_coupling``, return (v, c [..., I, J]).
+    Each iteration takes the couplings from the votes' dot products with the last outputs alone, and
+    layer-normalises the weighted sums.
+
+    Args:
+        u: Input capsules, `[..., I, D]`.
+        weight: Vote matrices, `[I or 1, J, E, D]`, or `[I or 1, J, P, P]` with `matrix_pose`.
+        gain: `[E]`, the normalisation's scale.
+        shift: `[E]`, the normalisation's offset.
+        iterations: How many times the outputs are computed.
+        matrix_pose: Read each input as a row-major P×P matrix, which a P×P weight multiplies from the right.
+            Then D = E = P².
+        start: An earlier result `[..., J, E]` to continue from, as in concurrent routing. Without it the
+            first iteration couples evenly.
+        return_coupling: Also return the last couplings.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+
+    Returns:
+        The outputs `v [..., J, E]`. With `return_coupling`, the pair of `v` and the couplings `[..., I, J]`.
+
+    Examples:
+        >>> u, weight = torch.randn(2, 32, 8), torch.randn(32, 10, 16, 8)
+        >>> inverted_routing(u, weight, torch.ones(16), torch.zeros(16)).shape
+        torch.Size([2, 10, 16])
     """
     batch, _, _, outputs, out_dim = check_votes(u, weight, matrix_pose)
     check_out_dim("weight", out_dim)

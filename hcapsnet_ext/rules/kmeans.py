@@ -1,7 +1,7 @@
 """k-means routing, as in leftthomas/CapsuleLayer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
@@ -73,6 +73,39 @@ def check_options(iterations: int, similarity: str, squash: bool) -> None:
     check_flag("squash", squash)
 
 
+@overload
+def kmeans_routing(
+    u: Tensor,
+    weight: Tensor,
+    iterations: int = ...,
+    *,
+    return_coupling: Literal[True] = ...,
+    similarity: str = ...,
+    squash: bool = ...,
+    backend: str = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def kmeans_routing(
+    u: Tensor,
+    weight: Tensor,
+    iterations: int = ...,
+    *,
+    return_coupling: Literal[False],
+    similarity: str = ...,
+    squash: bool = ...,
+    backend: str = ...,
+) -> Tensor: ...
+@overload
+def kmeans_routing(
+    u: Tensor,
+    weight: Tensor,
+    iterations: int = ...,
+    *,
+    return_coupling: bool,
+    similarity: str = ...,
+    squash: bool = ...,
+    backend: str = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 @fx_leaf
 def kmeans_routing(
     u: Tensor,
@@ -83,11 +116,29 @@ def kmeans_routing(
     squash: bool = True,
     return_coupling: bool = True,
     backend: str = "auto",
-) -> Any:
-    """Route u [..., I, D] through weight [I or 1, J, E, D] to (v [..., J, E], c [..., I, J]).
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Route by soft k-means, with each output as the centre of a cluster of votes.
 
-    Each iteration takes the couplings anew from the votes' ``similarity`` to the last sums: "dot",
-    "cosine", "pearson" or "tanimoto". Only the result is squashed. Without ``return_coupling``, return v.
+    Each iteration takes the couplings anew from the votes' similarity to the last sums.
+
+    Args:
+        u: Input capsules, `[..., I, D]`.
+        weight: Vote matrices, `[I or 1, J, E, D]`.
+        iterations: How many times the couplings are computed.
+        similarity: `"dot"`, `"cosine"`, `"pearson"` or `"tanimoto"`.
+        squash: Squash the result.
+        return_coupling: Also return the last couplings.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+
+    Returns:
+        The outputs `v [..., J, E]` and the couplings `[..., I, J]`, or `v` alone if `return_coupling` is
+        False.
+
+    Examples:
+        >>> u, weight = torch.randn(2, 32, 8), torch.randn(32, 10, 16, 8)
+        >>> v, c = kmeans_routing(u, weight, similarity="cosine")
+        >>> v.shape, c.shape
+        (torch.Size([2, 10, 16]), torch.Size([2, 32, 10]))
     """
     check_votes(u, weight)
     check_options(iterations, similarity, squash)

@@ -1,6 +1,6 @@
 """Self-routing: Hahn, Pyeon and Kim, "Self-Routing Capsule Networks" (2019)."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -29,6 +29,39 @@ def _route(
     return (v, act, c) if return_coupling else (v, act)
 
 
+@overload
+def self_routing(
+    u: Tensor,
+    a: Tensor,
+    weight: Tensor | None,
+    route_weight: Tensor,
+    bias: Tensor,
+    *,
+    return_coupling: Literal[False] = ...,
+    backend: str = ...,
+) -> tuple[Tensor | None, Tensor]: ...
+@overload
+def self_routing(
+    u: Tensor,
+    a: Tensor,
+    weight: Tensor | None,
+    route_weight: Tensor,
+    bias: Tensor,
+    *,
+    return_coupling: Literal[True],
+    backend: str = ...,
+) -> tuple[Tensor | None, Tensor, Tensor]: ...
+@overload
+def self_routing(
+    u: Tensor,
+    a: Tensor,
+    weight: Tensor | None,
+    route_weight: Tensor,
+    bias: Tensor,
+    *,
+    return_coupling: bool,
+    backend: str = ...,
+) -> tuple[Tensor | None, Tensor] | tuple[Tensor | None, Tensor, Tensor]: ...
 @fx_leaf
 def self_routing(
     u: Tensor,
@@ -39,13 +72,30 @@ def self_routing(
     *,
     return_coupling: bool = False,
     backend: str = "auto",
-) -> Any:
-    """Route u [..., I, D] with activations a [..., I] to (v [..., J, E], act [..., J]), in one step.
+) -> tuple[Tensor | None, Tensor] | tuple[Tensor | None, Tensor, Tensor]:
+    """Route in one step, with couplings that each input chooses for itself (Hahn et al., 2019).
 
-    Each input chooses its own couplings, through ``route_weight`` [I, J, D] and ``bias`` [I, J]. v is the
-    mean of the votes from ``weight`` [I or 1, J, E, D], weighted by a · c, and None without a weight. act is
-    the output's share of all activation. An output that receives nothing is zero.
-    With ``return_coupling``, return (v, act, c [..., I, J]).
+    An output is the mean of its votes, weighted by activation times coupling, or zero if it receives nothing.
+    Its activation is its share of all the inputs' activation.
+
+    Args:
+        u: Input capsules, `[..., I, D]`.
+        a: The inputs' activations, `[..., I]`.
+        weight: Vote matrices, `[I or 1, J, E, D]`, or None to compute only the activations.
+        route_weight: `[I, J, D]`, which maps each input to its logits.
+        bias: `[I, J]`, added to the logits.
+        return_coupling: Also return the last couplings.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+
+    Returns:
+        The outputs `v [..., J, E]`, or None without a weight, and their activations `[..., J]`. With
+        `return_coupling`, the couplings `[..., I, J]` come third.
+
+    Examples:
+        >>> u, weight = torch.randn(2, 32, 8), torch.randn(32, 10, 16, 8)
+        >>> v, act = self_routing(u, torch.rand(2, 32), weight, torch.zeros(32, 10, 8), torch.zeros(32, 10))
+        >>> v.shape, act.shape
+        (torch.Size([2, 10, 16]), torch.Size([2, 10]))
     """
     if weight is None:
         check_float("u", u)

@@ -19,7 +19,14 @@ _already_said: set[str] = set()
 
 
 class SlowPathWarning(UserWarning):
-    """Plain PyTorch runs where the native kernels would be expected. Given once for each reason."""
+    """Warns that plain PyTorch runs where the kernels would be expected, once for each reason.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", SlowPathWarning)
+        ...     v = squash(torch.ones(3), backend="reference")  # asked for, so there is no warning
+    """
 
 
 @run_while_tracing
@@ -83,7 +90,19 @@ def runs_natively(tensor: Tensor, backend: str, too_large: str = "") -> bool:
 
 
 def routing_path(device: torch.device | str, backend: str = "auto") -> str:
-    """Name what routing runs on a device: "cuda", "cpu" or "reference"."""
+    """Say which code runs the routings on a device.
+
+    Args:
+        device: A device, or its name.
+        backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
+
+    Returns:
+        `"cuda"`, `"cpu"` or `"reference"`.
+
+    Examples:
+        >>> routing_path("cpu", backend="reference")
+        'reference'
+    """
     check_choice("backend", backend, BACKENDS)
     device = torch.device(device)
     if backend == "reference" or not _accept(unsupported_device(device.type, device.index), backend):

@@ -55,22 +55,58 @@ def _using(settings: _Settings) -> Iterator[None]:
 
 
 def tuning(enabled: bool = True) -> AbstractContextManager[None]:
-    """In this context each new shape's plans are timed, and the fastest runs. Winners are remembered on disk.
+    """Time the GPU's plans for each new shape, and run the fastest. Winners are remembered on disk.
 
-    A plan can win only if its results agree with the default plan's. If one of a shape's first results is
-    all zeros or not finite, they cannot be compared, and the default runs for the rest of the process.
-    Nothing is timed during a graph capture, and in torch's deterministic mode the default plan runs.
+    A plan can win only if its results agree with the default plan's. If one of a shape's first results is all
+    zeros or not finite, they cannot be compared, and the default runs for the rest of the process. Nothing is
+    timed during a graph capture, and in torch's deterministic mode the default plan runs.
+
+    Args:
+        enabled: False turns tuning off inside the context.
+
+    Returns:
+        A context manager.
+
+    Examples:
+        >>> u, weight = torch.randn(2, 32, 8), torch.randn(32, 10, 16, 8)  # only a GPU has plans
+        >>> with plans.tuning():
+        ...     v = dynamic_routing(u, weight)
     """
     return _using(_settings._replace(tunes=enabled))
 
 
 def forced(name: str) -> AbstractContextManager[None]:
-    """In this context every routing on a GPU runs the plan of that name, or raises if it has none."""
+    """Make every routing on a GPU run one plan, or raise `ValueError` if it has no such plan.
+
+    Args:
+        name: A name from `candidates`.
+
+    Returns:
+        A context manager.
+
+    Examples:
+        >>> u, weight = torch.randn(2, 32, 8), torch.randn(32, 10, 16, 8)  # only a GPU has plans
+        >>> for name in plans.candidates(lambda: dynamic_routing(u, weight)):
+        ...     with plans.forced(name):
+        ...         v = dynamic_routing(u, weight)
+    """
     return _using(_settings._replace(forced=name))
 
 
 def candidates(function: Callable[[], object]) -> list[str]:
-    """Call ``function``, and name the plans that all its routings on a GPU have, the default first."""
+    """List the plans that all the GPU routings in a function have in common.
+
+    Args:
+        function: It is called once, without arguments.
+
+    Returns:
+        The names of the plans, with the default first. The list is empty if nothing ran on a GPU.
+
+    Examples:
+        >>> u, weight = torch.randn(2, 32, 8), torch.randn(32, 10, 16, 8)  # only a GPU has plans
+        >>> plans.candidates(lambda: dynamic_routing(u, weight))
+        []
+    """
     listed: list[list[str]] = []
     with _using(_Settings(listed=listed)):
         function()

@@ -47,3 +47,19 @@ def test_matrix_capsules_score_held_out_images(capsys):
 
 def test_recommender_learns():
     assert runpy.run_path(str(EXAMPLES / "recommender.py"))["main"](["--steps", "200"]) > 0.6
+
+
+def test_recommender_gives_a_user_the_same_scores_in_any_batch_and_after_loading():
+    example = runpy.run_path(str(EXAMPLES / "recommender.py"))
+    model, loaded = (example["MultiInterest"]().eval() for _ in range(2))
+    loaded.load_state_dict(model.state_dict())
+    history, _ = example["sample_users"](3, "cpu")
+    alone = history[1:2, history[1] != example["PADDING"]]
+    torch.testing.assert_close(loaded(alone)[0], model(history)[1], rtol=1e-3, atol=1e-9)
+
+
+@needs_images
+def test_hd_capsnet_learns_every_level():
+    arguments = "--width 4 --steps 80 --batch-size 16 --test-limit 200"
+    coarse, middle, fine = runpy.run_path(str(EXAMPLES / "hd_capsnet.py"))["main"](arguments.split())
+    assert coarse > 0.9 and middle > 0.6 and fine > 0.35

@@ -3,9 +3,18 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
-from hcapsnet_ext import ConvCapsules, PrimaryCapsules, dynamic_routing, squash
+from hcapsnet_ext import (
+    ConvCapsules,
+    EMCapsules,
+    PrimaryCapsules,
+    PrimaryMatrixCapsules,
+    RoutingCapsules,
+    dynamic_routing,
+    squash,
+)
 from hcapsnet_ext.layers.primary import _grouped
 
 TYPES, DIM, HEIGHT, WIDTH = 3, 4, 2, 5
@@ -53,7 +62,7 @@ def test_primary_convolution_equals_parallel_convolutions():
 
 def route_one_window(layer, capsules, top, left, **options):
     """Route the taps of one window that lie inside the map."""
-    weight = layer.weight.unflatten(0, (*layer.kernel_size, -1))
+    weight = layer.routing.weight.unflatten(0, (*layer.kernel_size, -1))
     inputs, matrices = [], []
     for row, column in itertools.product(*map(range, layer.kernel_size)):
         y, x = top + row * layer.dilation[0], left + column * layer.dilation[1]
@@ -90,7 +99,7 @@ def test_conv_routes_each_window_without_its_padding(window, margins, softmax_ov
     ]
     want = torch.stack(windows, 2).unflatten(2, (height, width))
     assert_close(got, want)
-    inputs = (capsules, layer.weight)
+    inputs = (capsules, layer.routing.weight)
     assert_close(torch.autograd.grad(got.sum(), inputs), torch.autograd.grad(want.sum(), inputs))
 
 
@@ -115,3 +124,81 @@ def test_every_result_can_be_viewed(backend):
         PrimaryCapsules(2, order="dim_major", backend=backend)(torch.randn(2, 4, 3, 3)),
     ]
     assert [result.is_contiguous() for result in results] == [True] * 5
+
+
+@pytest.mark.parametrize("order", ["channels_last", "type_major", "dim_major", "flat"])
+@pytest.mark.parametrize("size", [(6,), (1, 3, 2)], ids=["signal", "volume"])
+def test_primary_capsules_of_other_shapes_are_those_of_an_image(size, order):
+    layer, image = PrimaryCapsules(DIM, order=order), torch.randn(2, TYPES * DIM, 2, 3)
+    assert_close(layer(image.view(2, -1, *size)), layer(image))
+
+
+@pytest.mark.parametrize(
+    ("order", "channels"),
+    [
+        ("channels_last", slice(DIM, 2 * DIM)),
+        ("type_major", slice(DIM, 2 * DIM)),
+        ("dim_major", slice(1, None, TYPES)),
+    ],
+)
+def test_primary_capsules_can_keep_their_positions(order, channels):
+    features = torch.randn(2, TYPES * DIM, 2, 3, 5)
+    capsules = PrimaryCapsules(DIM, order=order, flatten=False)(features)
+    assert_close(capsules[:, 1], squash(features[:, channels].movedim(1, -1)))
+
+
+@pytest.mark.parametrize(
+    ("size", "window"),
+    [
+        ((7,), {"kernel_size": (3,), "stride": 2, "padding": 2, "dilation": 2}),
+        (
+            (3, 4, 5),
+            {"kernel_size": (2, 1, 3), "stride": (1, 2, 1), "padding": (1, 0, 2), "dilation": (1, 1, 2)},
+        ),
+    ],
+    ids=["signal", "volume"],
+)
+def test_one_iteration_over_the_inputs_is_a_convolution_divided_by_the_taps_inside(size, window):
+    layer = ConvCapsules(2, 3, 4, 5, **window, iterations=1, softmax_over="inputs", activation=None)
+    capsules = torch.randn(2, 2, *size, 3)
+    convolve = getattr(nn.functional, f"conv{len(size)}d")
+    steps = {name: window[name] for name in ("stride", "padding", "dilation")}
+    kernel = torch.einsum("ptjed->jetdp", layer.routing.weight.unflatten(0, (-1, 2)))
+    sums = convolve(capsules.movedim(-1, 2).flatten(1, 2), kernel.reshape(20, 6, *layer.kernel_size), **steps)
+    taps = convolve(torch.ones(1, 2, *size), torch.ones(1, 2, *layer.kernel_size), **steps)
+    assert_close(layer(capsules), (sums / taps).unflatten(1, (4, 5)).movedim(2, -1))
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_primary_and_convolutional_capsules_feed_each_other(axes):
+    kernel, features = (2,) * axes, torch.randn(2, 1, *[3] * axes)
+    model = nn.Sequential(
+        PrimaryCapsules(4, in_channels=1, capsule_types=2, kernel_size=kernel, flatten=False),
+        ConvCapsules(2, 4, 3, 4, kernel, padding="same"),
+        nn.Flatten(1, -2),
+        RoutingCapsules(3 * 2**axes, 4, 5, 6),
+    )
+    assert model(features).shape == (2, 5, 6)
+    assert_close(torch.fx.symbolic_trace(model)(features), model(features))
+    poses = PrimaryMatrixCapsules(1, 2, 4, kernel)(features)
+    v, act = ConvCapsules(2, 4, 3, 4, kernel, routing=EMCapsules)(*poses)
+    assert v.shape == (2, 3, *[1] * axes, 4) and act.shape == v.shape[:-1]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: prune.l1_unstructured(module, "weight", 0.5),
+        nn.utils.weight_norm,
+        parametrizations.weight_norm,
+        lambda module: setattr(module, "weight", nn.Parameter(torch.ones(2, 4, 5, 3))),
+    ],
+)
+def test_a_change_to_a_convolutions_weight_is_sent_to_its_routing(change):
+    conv, capsules = ConvCapsules(2, 3, 4, 5, 1), torch.randn(1, 2, 1, 1, 3)
+    with pytest.raises((AttributeError, ValueError), match=r"conv\.routing|\(routing\)"):
+        change(conv)
+    assert list(conv.state_dict()) == ["routing.weight"]
+    change(conv.routing)
+    assert_close(conv(capsules)[:, :, 0, 0], dynamic_routing(capsules[:, :, 0, 0], conv.routing.weight))

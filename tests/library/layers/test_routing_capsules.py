@@ -69,7 +69,7 @@ def test_logits_without_an_output_axis_keep_the_layers_count():
         ((64, 8, 10, 16), {"iterations": 1}),
         ((64, 8, 10, 16), {"iterations": 8}),
         ((500, 8, 10, 16), {"softmax_over": "inputs"}),
-        ((500, 8, 10, 16), {"share_weights": "inputs"}),
+        ((500, 8, 10, 16), {"coupling": torch.sigmoid}),
         ((500, 8, 10, 16), {"activation": "exponential"}),
         ((500, 8, 1, 16), {"leaky": True, "squash_k": 0.25}),
     ],
@@ -78,6 +78,21 @@ def test_initial_lengths_neither_vanish_nor_saturate(sizes, options):
     with torch.no_grad():
         v = RoutingCapsules(*sizes, **options)(capsules(8, *sizes[:2], length=0.6))
     assert 0.2 < v.norm(dim=-1).mean() < 0.85
+
+
+@pytest.mark.parametrize("declared", [None, 300])
+def test_shared_weights_do_not_saturate_on_inputs_with_a_common_part(declared):
+    u = capsules(8, 300, 8, length=0.6) + capsules(8, 1, 8, length=0.2)
+    with torch.no_grad():
+        v = RoutingCapsules(declared, 8, 10, 16, share_weights="inputs")(u)
+    assert 0.2 < v.norm(dim=-1).mean() < 0.85
+
+
+def test_a_coupling_function_that_cannot_be_tried_needs_init_std():
+    options = {"coupling": lambda logits: logits.softmax(4)}
+    with pytest.raises(ValueError, match="Give init_std"):
+        RoutingCapsules(5, 3, 4, 2, **options)
+    assert RoutingCapsules(5, 3, 4, 2, init_std=0.1, **options)(torch.ones(1, 2, 2, 5, 3)).isfinite().all()
 
 
 def stack(counts, dim, **options):

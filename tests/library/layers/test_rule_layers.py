@@ -127,7 +127,9 @@ def test_initial_lengths_neither_vanish_nor_saturate(kind, options, sizes):
         v, *_, coupling = kind(*sizes, **options).double()(
             0.6 * nn.functional.normalize(u, dim=-1), *activations, return_coupling=True
         )
-    assert 0.4 < v.norm(dim=-1).mean() < 0.9
+    # Self-routing has no squash, and starts with a gain of 2. The others have the bounds of dynamic routing.
+    shortest, longest = (0.8, 1.8) if kind is SelfRoutingCapsules else (0.2, 0.85)
+    assert shortest < v.norm(dim=-1).mean() < longest
     assert sizes[2] == 1 or coupling.amax(-1).mean() < 0.6
 
 
