@@ -1,6 +1,7 @@
 """Routing for capsule networks."""
 
 from hcapsnet_ext import reference
+from hcapsnet_ext.accelerate import Squash, accelerate, compare
 from hcapsnet_ext.diagnosis import build_info
 from hcapsnet_ext.em import class_em_routing, conv_em_routing, em_routing
 from hcapsnet_ext.functional import (
@@ -49,10 +50,13 @@ __all__ = [
     "SelfRoutingCapsules",
     "SlowPathWarning",
     "SpreadLoss",
+    "Squash",
+    "accelerate",
     "agreement",
     "attention_routing",
     "build_info",
     "class_em_routing",
+    "compare",
     "conv_em_routing",
     "dynamic_routing",
     "em_routing",

@@ -1,0 +1,148 @@
+"""`accelerate`: decides which modules to search, and replaces them only once every search has ended."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from hcapsnet_ext.accelerate import isolation
+from hcapsnet_ext.accelerate.checking import Mismatch
+from hcapsnet_ext.accelerate.finding import Call, find_candidates
+from hcapsnet_ext.accelerate.probing import Refusal, bare_copy, probes_of, refuse_unless_replaceable
+from hcapsnet_ext.accelerate.report import Replacement, Report, description_of, equivalent_call
+from hcapsnet_ext.accelerate.search import search
+from hcapsnet_ext.accelerate.settings import Reach, is_plain
+from hcapsnet_ext.accelerate.timing import seconds_per_step
+from hcapsnet_ext.accelerate.wrapping import Accelerated, Case, Plan, kind_of, wrap
+from hcapsnet_ext.layers.routed import RoutedLayer
+
+_MODES = {True: "in training", False: "in evaluation"}
+
+
+def accelerate(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> Report:
+    """Find a model's routing layers, and make them run on the kernels. The model is changed in place.
+
+    A layer is replaced only if a rule gives its outputs and all its gradients, with random weights of
+    several sizes, in training and in evaluation. It keeps its parameters, their names and its result's
+    shape. A later call that the check did not cover runs the layer's own code, with a `SlowPathWarning`.
+
+    Args:
+        model: any module, which may itself be the routing layer.
+        example_args, example_kwargs: arguments for one call of the model. A copy of the model runs them.
+
+    Returns:
+        A `Report` of the layers that were replaced, with their times, and of those that were left.
+
+    Raises:
+        ValueError: if the model cannot run the example, or has no routing. The model is then unchanged.
+
+    Example:
+        >>> import torch
+        >>> class Capsules(torch.nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.weight = torch.nn.Parameter(torch.randn(6, 3, 5, 4))
+        ...     def forward(self, u):
+        ...         votes = torch.einsum("ijed,bid->bije", self.weight, u)
+        ...         logits = torch.zeros_like(votes[..., :1])
+        ...         for _ in range(3):
+        ...             s = (logits.softmax(2) * votes).sum(1, keepdim=True)
+        ...             length = s.norm(dim=-1, keepdim=True)
+        ...             v = s * length / (1 + length**2)
+        ...             logits = logits + (votes * v).sum(-1, keepdim=True)
+        ...         return v.squeeze(1)
+        >>> report = accelerate(Capsules(), torch.randn(2, 6, 4))
+        >>> print(report.replaced[""].call)
+        RoutingCapsules.from_weight(layer.weight, "I J E D", 3, eps=0)
+    """
+    isolation.check_plain_module("model", model)
+    plans: dict[str, Plan] = {}
+    replaced: dict[str, Replacement] = {}
+    reasons: dict[str, str] = {}
+    with isolation.leaving_no_trace():
+        candidates = find_candidates(model, example_args, example_kwargs)
+        for name, candidate in candidates.items():
+            if any(_is_inside(name, outer) for outer in plans):
+                continue
+            layer = model.get_submodule(name)
+            try:
+                plan = _plan_for(layer, candidate.calls, candidate.convolves)
+            except Refusal as refusal:
+                if candidate.looks_like_routing:
+                    reasons[name] = str(refusal)
+            else:
+                plans[name], replaced[name] = plan, _replacement(layer, plan, candidate.calls)
+    # A module that only holds a routing layer needs no line of its own.
+    left = {
+        name: reason
+        for name, reason in reasons.items()
+        if not any(_is_inside(inner, name) for inner in (*plans, *reasons))
+    }
+    for name, module in model.named_modules():
+        if isinstance(module, RoutedLayer):
+            left = {outer: reason for outer, reason in left.items() if not _is_inside(name, outer)}
+            left[name] = "it already runs on the kernels"
+    if not plans and not left:
+        raise ValueError(
+            f"found no routing in {type(model).__name__}: no module that the example inputs reach "
+            "takes both a softmax and the lengths of vectors"
+        )
+    for name, plan in plans.items():
+        wrap(model.get_submodule(name), plan)
+    return Report(replaced, left)
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    return name != outer and (not outer or name.startswith(f"{outer}."))
+
+
+def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool) -> Plan:
+    if convolves:
+        raise Refusal("it also convolves, and only routing that has a module of its own is searched")
+    refuse_unless_replaceable(layer, calls)
+    bare = bare_copy(layer, isolation.copy_of)
+    parameters = inspect.signature(bare.forward).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    defaults = {name: value for name, value in defaults.items() if is_plain(value)}
+    default_kinds = {name: kind_of(value) for name, value in defaults.items()}
+    cases: list[Case] = []
+    for call in calls:
+        for training in (layer.training, not layer.training):
+            bare.train(training)
+            if all(case.objection(bare, defaults | call.arguments) for case in cases):
+                case = _case_for(bare, call, training, cases[-1] if cases else None)
+                cases.append(replace(case, arguments=default_kinds | case.arguments))
+    if isinstance(layer, Accelerated):
+        cases += [case for case in layer._hcapsnet_plan.cases if case not in cases]
+    longest = max(calls, key=lambda call: call.positional)
+    names = max(Call.names_of(bare), tuple(longest.arguments)[: longest.positional], key=len)
+    return Plan(names, defaults, Reach(bare).fingerprint(), tuple(cases))
+
+
+def _case_for(layer: nn.Module, call: Call, training: bool, last: Case | None) -> Case:
+    refusals = []
+    with isolation.float64_by_default():
+        isolation.seed(0)
+        try:
+            for probe in probes_of(layer, call, training):
+                try:
+                    return search(probe, last and last.rule)
+                except (Refusal, Mismatch) as refusal:
+                    refusals.append(refusal)
+        except Refusal as refusal:
+            refusals.append(refusal)
+    raise Refusal(f"{_MODES[training]}, {refusals[0]}" if last else str(refusals[0]))
+
+
+def _replacement(layer: nn.Module, plan: Plan, calls: list[Call]) -> Replacement:
+    rule, copy = plan.cases[0].rule, bare_copy(layer, isolation.copy_of).train(layer.training)
+    other_calls = {}
+    for index, case in enumerate(plan.cases):
+        if (call := equivalent_call(case.rule)) not in (equivalent_call(rule), *other_calls.values()):
+            other_calls[_MODES[case.training] + (f", call {index // 2 + 1}" if index > 1 else "")] = call
+    before = sum(seconds_per_step(copy, call, rule.capsules.name) for call in calls)
+    wrap(copy, plan)
+    after = sum(seconds_per_step(copy, call, rule.capsules.name) for call in calls)
+    description = description_of(rule, rule.sizes_for(calls[0].arguments))
+    return Replacement(description, equivalent_call(rule), other_calls, before, after)

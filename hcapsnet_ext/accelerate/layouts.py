@@ -1,0 +1,70 @@
+"""Orders of axes. A layout has a string of letters for each axis: ("", "i", "d", "je") is [1, I, D, J·E].
+
+The batch and the input capsules may each span three axes, so each has three letters.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+Layout = tuple[str, ...]
+Sizes = Mapping[str, int]
+BATCH, INPUTS = "abc", "ikl"
+
+
+def size_of(letters: str, sizes: Sizes) -> int:
+    return math.prod([sizes[letter] for letter in letters if letter in sizes])
+
+
+def shape_of(layout: Layout, sizes: Sizes) -> tuple[int, ...]:
+    return tuple([size_of(group, sizes) for group in layout])
+
+
+def sizes_in(shape: Sequence[int], layout: Layout, known: Sizes) -> dict[str, int]:
+    """The known sizes, with those of the batch and the inputs read from a shape."""
+    sizes = dict(known)
+    for group, length in zip(layout, shape, strict=True):
+        for letter in group:
+            if letter in BATCH + INPUTS:
+                sizes[letter] = length // size_of(group.replace(letter, ""), known)
+    return sizes
+
+
+def rearranged(tensor: Tensor, source: Layout, target: Layout, sizes: Sizes) -> Tensor:
+    """The tensor in another layout. A letter that only one layout has stands for an axis of size one."""
+    given, wanted = "".join(source), "".join(target)
+    letters = [letter for letter in given if letter in wanted and letter in sizes]
+    order = [letters.index(letter) for letter in wanted if letter in letters]
+    if order != sorted(order):
+        tensor = tensor.reshape([sizes[letter] for letter in letters]).permute(order)
+    shape = shape_of(target, {letter: sizes[letter] for letter in letters})
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
+
+
+def layouts_of(shape: Sequence[int], units: Sequence[str], sizes: Sizes) -> Iterator[Layout]:
+    """Every way in which these runs of letters, in any order and merged or not, make up a shape."""
+    units = ["".join(letter for letter in unit if letter in sizes) for unit in units]
+    units = [unit for unit in units if size_of(unit, sizes) > 1]
+    if math.prod(shape) != size_of("".join(units), sizes):
+        return
+    for order in itertools.permutations(units):
+        remaining, layout = list(order), []
+        for length in shape:
+            group = ""
+            while remaining and size_of(group, sizes) < length:
+                group += remaining.pop(0)
+            layout.append(group)
+        if shape_of(tuple(layout), sizes) == tuple(shape):
+            yield tuple(layout)
+
+
+def spelled(layout: Layout) -> str:
+    """A layout as `from_weight` takes it, such as "1 I D (J E)"."""
+    axes = []
+    for group in layout:
+        names = ["B" if letter in BATCH else "I" if letter in INPUTS else letter.upper() for letter in group]
+        text = " ".join(dict.fromkeys(names)) or "1"
+        axes.append(f"({text})" if " " in text else text)
+    return " ".join(axes)

@@ -1,0 +1,143 @@
+"""Finds the attributes and global variables that a layer's code names, so that a change is noticed."""
+
+import enum
+import hashlib
+import inspect
+import numbers
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hcapsnet_ext.accelerate.rule import attribute
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, enum.Enum, numbers.Number)
+_LIBRARIES = {"torch", "numpy", "einops", "hcapsnet_ext", *sys.stdlib_module_names}
+_DEEPEST = 3  # objects within objects, as in self.config.routing.iterations
+
+
+class Setting(NamedTuple):
+    module: str  # the Python module of a global variable; empty for an attribute of the layer
+    path: str
+
+    def read(self, layer: nn.Module) -> Any:
+        return attribute(sys.modules.get(self.module) if self.module else layer, self.path)
+
+
+def is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (*_PLAIN, torch.device))
+
+
+def summary(value: Any) -> Any:
+    """What must stay equal for a rule to hold. It survives copying and pickling."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, Tensor):
+        return ("tensor", *value.shape)
+    if isinstance(value, (list, tuple)):
+        return tuple([summary(item) for item in value])
+    if isinstance(value, dict):
+        return tuple([(key, summary(item)) for key, item in value.items()])
+    if isinstance(value, MethodType):
+        return (type(value.__self__).__name__, value.__name__)
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return value if callable(value) and not isinstance(value, nn.Module) else type(value).__name__
+
+
+def _is_library(name: str | None) -> bool:
+    return (name or "").split(".")[0] in _LIBRARIES
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+class Reach:
+    """All that a layer's `forward` can reach by name. It errs towards too much."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.settings: dict[Setting, Any] = {}
+        self._functions: dict[FunctionType, None] = {}
+        self._names, self._optional = {"forward", "training"}, set[str]()
+        known = None
+        while known != (known := (len(self._names), len(self._functions))):
+            self._visit_members(layer, Setting("", ""), 0)
+            for function in list(self._functions):
+                self._visit_globals(function)
+
+    def fingerprint(self) -> str:
+        """Changes when the layer's code does."""
+        parts = [
+            repr((code.co_code, code.co_names, [value for value in code.co_consts if is_plain(value)]))
+            + repr([value for value in function.__defaults__ or () if is_plain(value)])
+            for function in self._functions
+            if not _is_library(function.__globals__.get("__name__"))
+            for code in _nested(function.__code__)
+        ]
+        return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()
+
+    def _add_function(self, function: Any) -> None:
+        function = getattr(function, "__func__", None) or getattr(function, "fget", function)
+        if not isinstance(function, FunctionType) or function in self._functions:
+            return
+        self._functions[function] = None
+        self._add_function(getattr(function, "__wrapped__", None))
+        if _is_library(function.__globals__.get("__name__")) and function.__name__ != "forward":
+            return
+        if function.__globals__.get("__name__", "").startswith(__package__):
+            return
+        for code in _nested(function.__code__):
+            self._names.update(code.co_names)
+            if {"getattr", "hasattr"} & set(code.co_names):
+                texts = {text for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
+                self._names |= texts
+                self._optional |= texts
+
+    def _visit_globals(self, function: FunctionType) -> None:
+        module = function.__globals__.get("__name__", "")
+        if _is_library(module):
+            return
+        for name in {name for code in _nested(function.__code__) for name in code.co_names}:
+            if name in function.__globals__:
+                self._visit(function.__globals__[name], Setting(module, name), 1, is_stored=False)
+
+    def _visit_members(self, owner: Any, at: Setting, depth: int) -> None:
+        is_module = isinstance(owner, nn.Module)
+        children = dict(owner.named_children()) if is_module else {}
+        for name in sorted(self._names | set(children)):
+            if name.startswith("__") or (is_module and name != "forward" and hasattr(nn.Module, name)):
+                continue
+            for base in type(owner).__mro__:
+                self._add_function(vars(base).get(name))
+            is_own_forward = name == "forward" and not at.path
+            if not is_own_forward and (hasattr(owner, name) or name in self._optional):
+                inner = Setting(at.module, f"{at.path}.{name}".lstrip("."))
+                is_stored = not at.module and name in getattr(owner, "__dict__", ())
+                self._visit(getattr(owner, name, None), inner, depth + (name not in children), is_stored)
+
+    def _visit(self, value: Any, at: Setting, depth: int, is_stored: bool) -> None:
+        self._add_function(value)
+        # A function that the layer does not hold itself might not pickle. The fingerprint covers it.
+        is_code = callable(value) and not isinstance(value, nn.Module | MethodType)
+        if not isinstance(value, ModuleType) and (is_stored or not is_code):
+            self.settings[at] = value
+        if (
+            is_plain(value)
+            or isinstance(value, Tensor | np.ndarray | list | tuple)
+            or inspect.isroutine(value)
+        ):
+            return
+        is_foreign = isinstance(value, ModuleType) and _is_library(value.__name__)
+        is_foreign |= isinstance(value, type) and _is_library(value.__module__)
+        if depth <= _DEEPEST and not is_foreign and type(value) is not dict:
+            self._visit_members(value, at, depth)
