@@ -61,7 +61,7 @@ def list_built_in(name: str, options: DataOptions, hierarchy: Hierarchy | None) 
     labels, expected = arrays["train"][1], _FIRST_OF_60000_LABELS.get(name, [])
     if len(labels) == 60_000 and labels[: len(expected)].tolist() != expected:
         return replace(
-            listing, doubts=(f"the files in {folder} are not {name}: their labels begin otherwise",)
+            listing, doubts=(f"the files in {folder} are not {name}: its first labels are different",)
         )
     return listing
 

@@ -40,10 +40,9 @@ def list_folder(root: Path, hierarchy: Hierarchy | None, options: DataOptions) -
         if not folders or (splits and top not in splits):
             outside.append(name)
             continue
-        group = group_in(name, options.group_by)
-        if group and "/" in str(options.group_by) and group in folders[-1]:  # a group's folder is no class
-            folders = folders[:-1] or folders
-        entries.append(Entry(name, path, tuple(map(clean_name, folders)), splits.get(top), group))
+        group, own_folder = group_in(name, options.group_by)
+        classes = [part for n, part in enumerate(folders, len(parts) - 1 - len(folders)) if n != own_folder]
+        entries.append(Entry(name, path, tuple(map(clean_name, classes or folders)), splits.get(top), group))
     if not entries:
         found = "its images are not in class folders" if files else "it holds no images"
         raise UsageError(f"cannot use {root}: {found}. Expected a folder for each class, such as bird/1.jpg")
@@ -123,14 +122,15 @@ def _doubts_about_splits(root: Path, folders: _Folders) -> Iterator[str]:
 
 
 def _doubts_about_subfolders(root: Path, classes: _Folders) -> Iterator[str]:
-    """Folders inside a class's that hold no finer class."""
+    """Folders, in data of several levels, that are no classes."""
     inner = sorted(names for names in classes if len(names) > 1)
     beside_images = Counter(names[-1] for names in inner if names[:-1] in classes)
     for names in inner:
         if _DERIVED.fullmatch(names[-1].lower()) or beside_images[names[-1]] > 1:
             yield f"{root.joinpath(*names)} seems to hold masks or the like. Move such folders away"
-        elif _ONE_GROUP.fullmatch(names[-1].lower()):
+        for depth in (n for n, name in enumerate(names, 1) if _ONE_GROUP.fullmatch(name.lower())):
+            pattern = "([^/]+)" + "/[^/]+" * (len(names) - depth + 1) + "$"
             yield (
-                f"{root.joinpath(*names)} seems to hold one patient, video or the like, not a class. Keep "
-                "each on one side of the split with --group-by '([^/]+)/[^/]+$'"
+                f"{root.joinpath(*names[:depth])} seems to hold one patient, video or the like, not a class. "
+                f"Keep each on one side of the split with --group-by '{pattern}'"
             )

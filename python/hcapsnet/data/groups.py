@@ -13,22 +13,25 @@ from hcapsnet.errors import UsageError
 GROUP_WORDS = "patient|subject|participant|donor|specimen|individual|lesion|video|clip|track|slide|session"
 
 
-def group_in(name: str, pattern: str | None) -> str | None:
+def group_in(name: str, pattern: str | None) -> tuple[str | None, int]:
     r"""The group that a pattern finds in a file's name, or in its whole path if the pattern has a slash.
+
+    With it comes the index of the path's part in which the group ends.
 
     Example:
         >>> group_in("cod/fish_12_3.png", r"fish_(\d+)")
-        '12'
+        ('12', 1)
     """
     if pattern is None:
-        return None
+        return None, -1
+    searched = name if "/" in pattern else os.path.basename(name)
     try:
-        found = re.search(pattern, name if "/" in pattern else os.path.basename(name))
+        found = re.search(pattern, searched)
     except re.error as error:
         raise UsageError(f"--group-by {pattern!r} is neither a column nor a pattern: {error}") from error
     if not found or not (group := found[min(1, found.re.groups)]):
         raise UsageError(f"--group-by {pattern!r} is no column, and as a pattern it finds nothing in {name}")
-    return group.strip("/")
+    return group.strip("/"), name.count("/") - searched[found.end(min(1, found.re.groups)) - 1 :].count("/")
 
 
 def copies_among(sources: Sequence[Path | int]) -> dict[Path | int, Hashable]:

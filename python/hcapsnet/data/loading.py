@@ -43,7 +43,7 @@ def load_parts(
     if problems and not options.skip_bad:
         count = counted(sum(len(problem.names) for problem in problems), "image")
         raise UsageError(
-            f"{count} cannot be used. Mend them, or pass --skip-bad to leave them out"
+            f"{count} cannot be used. Mend the faults below, or pass --skip-bad to leave such images out"
             + _examples(problems, listing.notes)
         )
     for name, split in splits.items():
@@ -122,6 +122,6 @@ def _why_empty(split: str, parts: Parts) -> str:
 
 
 def _examples(problems: Sequence[Problem], notes: Sequence[str]) -> str:
-    """The first few problems, and the notes, which may hold the cause."""
+    """The first few problems, and the notes that name a flag, since those may hold the cause."""
     lines = some_of(list(map(str, problems)), "\n  ", width=_LINE_WIDTH)
-    return "\n".join([":", f"  {lines}", *notes]) if problems else ""
+    return "\n".join([":", f"  {lines}", *(note for note in notes if "--" in note)]) if problems else ""

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -46,6 +46,7 @@ _TRUTH = {
 _LABEL_COLUMNS = ("label", "class")
 _STRAYS_SHOWN = 15
 _GROUP_COLUMN = re.compile(rf"({GROUP_WORDS})[ _.-]?(id|no|number|name)?")
+_GROUP_OR_FOLD = re.compile(rf"{_GROUP_COLUMN.pattern}|(k|cv)?[ _-]?fold")
 
 
 def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions) -> Listing:
@@ -72,7 +73,7 @@ def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions)
             for cell in _filled_column(table, group_column)
         ]
         if group_column in table.header
-        else [group_in(name, options.group_by) for name in names]
+        else [group_in(name, options.group_by)[0] for name in names]
     )
     strays = _misfiled(labels)
     if hierarchy:
@@ -93,7 +94,11 @@ def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions)
             f"one: line {some_of(lines, ', line ', count=_STRAYS_SHOWN)}"
         )
     samples, disputes = _without_repeats(listing.samples)
-    doubts = () if options.group_by else tuple(_doubts_about_groups(table, asked | {path_column}, labels))
+    # Folds say which images belong apart, and a split that is drawn without them may mix those.
+    is_split = {"val", "test"} & set(splits) or options.test_data or options.val_data
+    suspects = _GROUP_COLUMN if is_split else _GROUP_OR_FOLD
+    unasked = (name for name in filter(suspects.fullmatch, others) if name not in asked)
+    doubts = () if options.group_by else tuple(_doubts_about_groups(table, unasked, labels))
     return replace(listing, samples=samples, problems=(*listing.problems, *unclear, *disputes), doubts=doubts)
 
 
@@ -124,9 +129,9 @@ def _misfiled(labels: Table) -> set[tuple[str, ...]]:
     return {path for path in counts if any(path[: end + 1] in rare for end in range(len(path)))}
 
 
-def _doubts_about_groups(table: Table, asked: Collection[str], labels: Table) -> Iterator[str]:
-    for name in filter(_GROUP_COLUMN.fullmatch, table.header):
-        if name not in asked and (name,) != labels.header and len(set(table.column(name))) < len(table.rows):
+def _doubts_about_groups(table: Table, columns: Iterable[str], labels: Table) -> Iterator[str]:
+    for name in columns:
+        if (name,) != labels.header and len(set(table.column(name))) < len(table.rows):
             yield (
                 f"{table.path}: some images share a {name!r}, and those would flatter the score if they lay "
                 f"on both sides of a split. Pass --group-by {shlex.quote(name)}"

@@ -59,7 +59,7 @@ def divide(listing: Listing, options: DataOptions) -> Division:
         if held or split == "test":
             parts[split] = held
             what = "training class" if split == "val" else "class"
-            manner = f", in whole groups by {options.group_by!r}" if options.group_by else ""
+            manner = f", in whole groups by {options.group_by}" if options.group_by else ""
             notes.append(f"The {split} split is {fraction:.0%} of each {what}{manner} (split seed {seed}).")
         else:
             notes.append("There is no val split, since no class has two separate training images.")

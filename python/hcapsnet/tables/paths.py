@@ -154,7 +154,6 @@ def _checked_for_missing(levels: Table, options: TableOptions) -> Table:
     if wrong and not options.trust_labels:
         raise UsageError(
             f"{levels.path} seems to have no class on {some_of(wrong)}. {advice}; if it is a class, "
-            "pass --trust-labels"
-            + ("" if options.levels else f". If it is in no level: {advice_on_levels(levels)}")
+            "pass --trust-labels. If its column is no level, name the others with --levels"
         )
     return levels.noting(f"read as a class: {some_of(sorted(places))}. {advice}")

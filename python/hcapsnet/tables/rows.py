@@ -14,7 +14,8 @@ from hcapsnet.tables.options import TableOptions
 from hcapsnet.tables.workbooks import WORKBOOK_SUFFIXES, read_sheet
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_WINDOWS = tuple(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1259)))
+# Not the Vietnamese 1258, for which the detector mistakes many Western European tables.
+_WINDOWS = tuple(f"cp{page}" for page in (874, 932, 936, 949, 950, *range(1250, 1258)))
 # Markdown's rules and fences, and Excel's hint at the separator.
 _MARKUP = re.compile(r"[-=:]{6,}|```\w*|sep=.?")
 _DELIMITERS = ",;\t|"

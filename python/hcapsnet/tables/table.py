@@ -11,6 +11,7 @@ from hcapsnet.tables.names import clean_name, column_name, column_title, default
 from hcapsnet.tables.options import TableOptions
 from hcapsnet.tables.rows import Row, read_rows
 from hcapsnet.tables.surroundings import find_header, is_repeated_header, without_totals
+from hcapsnet.tables.workbooks import BINARY_SUFFIXES
 
 
 class Table(NamedTuple):
@@ -65,6 +66,12 @@ def read_table(path: Path, options: TableOptions) -> Table:
     for index in sorted(set(range(len(header))) - set(named)):
         if not _is_filler([row.cells[index] for row in body]):
             raise UsageError(f"{path}, line {top.line}: column {index + 1} has no name")
+    if path.suffix.lower() in BINARY_SUFFIXES and not options.literal:
+        for line in (line for line, cells, _ in body if not all(cells[index] for index in named)):
+            raise UsageError(
+                f"{path}, line {line} has a cell that is empty or holds an error such as #N/A, and in this "
+                "format they look alike. Save the workbook as .xlsx, or pass --literal if the cell is empty"
+            )
     missing = {word.strip() for word in options.missing or ()}
     body = [
         Row(line, tuple("" if cells[n] in missing else cells[n] for n in named)) for line, cells, _ in body

@@ -15,7 +15,8 @@ from hcapsnet.errors import UsageError
 from hcapsnet.formatting import some_of
 from hcapsnet.tables.options import TableOptions
 
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+BINARY_SUFFIXES = (".xls", ".xlsb")  # in which they cannot be looked up
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".ods", *BINARY_SUFFIXES)
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _ERROR_OR_PADDED = re.compile(r"#[A-Z/0]+[!?]?|Err:\d+|0\d+")
 

@@ -47,7 +47,7 @@ def assert_same(dataset, expected):
 @pytest.mark.parametrize(
     ("column", "cell"),
     [
-        ("fold", lambda n: n % 2),
+        ("width", lambda n: n % 2),
         ("label_id", lambda n: n // 10),
         ("target", lambda n: n // 10),
         ("mask", lambda n: f"masks/{n}.npy"),

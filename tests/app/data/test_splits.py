@@ -1,5 +1,6 @@
 """What is scored was neither trained on nor left untrained."""
 
+import re
 import shutil
 from collections import Counter
 
@@ -53,7 +54,11 @@ def test_a_column_of_patients_is_not_passed_over(visits, write):
 
 @pytest.mark.parametrize(
     ("name", "pattern"),
-    [("{k}/scan_{p}_{n}.png", r"scan_(\d+)"), ("{k}/patient {p}/{n}.png", "([^/]+)/[^/]+$")],
+    [
+        ("{k}/scan_{p}_{n}.png", r"scan_(\d+)"),
+        ("{k}/patient {p}/{n}.png", "([^/]+)/[^/]+$"),
+        ("patient {p}/{k}/{n}.png", "([^/]+)/[^/]+/[^/]+$"),
+    ],
 )
 def test_a_pattern_finds_the_group_in_a_name_or_a_folder(tmp_path, name, pattern):
     for n, k, p in VISITS:
@@ -61,8 +66,22 @@ def test_a_pattern_finds_the_group_in_a_name_or_a_folder(tmp_path, name, pattern
         Image.new("L", (4, 4), n).save(file)
     assert_whole_patients(load_dataset(tmp_path, DataOptions(group_by=pattern, val_fraction=0.25)))
     if "/" in pattern:
-        with pytest.raises(UsageError, match="--group-by"):
+        with pytest.raises(UsageError, match=re.escape(f"--group-by '{pattern}'")):
             load_dataset(tmp_path)
+
+
+def test_a_class_whose_name_holds_a_groups_name_stays_a_class(pictures):
+    root = pictures(*(f"scans/grade {p % 2}/{n}.png" for n, _, p in VISITS))
+    dataset = load_dataset(root, DataOptions(group_by=r"/(\d)\d*\.png"))
+    assert all((split.labels >= 0).all() for split in (dataset.train, dataset.test))
+
+
+def test_folds_are_not_mixed_by_a_drawn_split(visits):
+    with pytest.raises(UsageError, match="--group-by fold"):
+        load_dataset(visits("fold", str))
+    assert_whole_patients(load_dataset(visits("fold", str), DataOptions(group_by="fold", val_fraction=0.25)))
+    options = DataOptions(test_data=visits("fold", str, name="test.csv", rows=VISITS[32:]))
+    assert len(load_dataset(visits("fold", str, rows=VISITS[:32]), options).test) == 8
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ def refusal(read):
         ("cp1251", ["животное/птица", "животное/кот", "растение/дуб"]),
         ("gbk", ["动物/鸟", "动物/猫", "植物/橡树"]),
         ("cp1250", ["zwierzę/żółw", "roślina/dąb"]),
+        ("cp1252", ["fruta/limão", "fruta/maçã", "bebida/café"]),
         ("cp1252", ["Äpfel/piña", "Äpfel/blåbær", "Île/æøå"]),
     ],
 )
@@ -261,6 +262,18 @@ def test_a_workbooks_errors_are_named_and_its_zeros_kept(read, refusal, tmp_path
     assert "line 3 ('#N/A' under 'kind')" in refusal(path)
     assert read(path, missing="#N/A")[0] == ["agent/007", "agent"]
     assert read(path, literal=True)[0] == ["agent/7", "agent"]
+
+
+def test_a_binary_workbook_is_refused_where_a_cell_may_hold_an_error(read, refusal, tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "codes.xls"  # calamine tells the format by the content
+    for row in (["group", "kind"], ["agent", "spy"]):
+        book.active.append(row)
+    book.save(path)
+    assert read(path) == (["agent/spy"], "")
+    book.active.append(["clerk", "#N/A"])
+    book.save(path)
+    assert re.search("line 3 .*#N/A.*--literal", refusal(path))
+    assert read(path, literal=True)[0] == ["agent/spy", "clerk"]
 
 
 def test_an_ods_file_is_read_as_it_is_shown(read, refusal, tmp_path):
