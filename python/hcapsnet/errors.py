@@ -1,6 +1,8 @@
 """How the user hears of trouble: an exception for mistakes, and a notice for what is worked around."""
 
+import difflib
 import logging
+from collections.abc import Collection, Iterable
 
 MAX_MESSAGE_LENGTH = 2000
 
@@ -19,3 +21,12 @@ class UsageError(ValueError):
 
     def __str__(self) -> str:
         return shortened(super().__str__())
+
+
+def check_names(kind: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse the name of a model, a setting or the like that is not `known`, and suggest the nearest."""
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+            raise UsageError(f"unknown {kind} {name!r}; {hint}")

@@ -1,41 +1,29 @@
 """The largest things that a new run may ask for, and whether the memory for them is there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from hcapsnet.errors import UsageError
 
-MAX_IMAGE_SIZE = 8192
-MAX_LEVELS = 100
-MAX_CLASSES = 200_000
-# They cost time rather than memory, so counting bytes would not find a slip of the finger.
-MAX_SETTINGS = {
+# Most of these cost time rather than memory, so counting bytes would not find a slip of the finger.
+LIMITS = {
+    "--image-size": 8192,
+    "levels": 100,
+    "classes": 200_000,  # over all levels
     "iterations": 1000,
     "ensemble": 100,
     "convolutions": 100,
     "stacked_layers": 100,
-    "primary_stride": MAX_IMAGE_SIZE,
+    "primary_stride": 8192,
 }
 
 
-def check_image_size(side: int | None) -> None:
-    if side is not None and side > MAX_IMAGE_SIZE:
-        raise UsageError(f"--image-size must be at most {MAX_IMAGE_SIZE}, not {side}")
-
-
-def check_settings(settings: Mapping[str, Any]) -> None:
-    for name, limit in MAX_SETTINGS.items():
-        if isinstance(value := settings.get(name), int) and value > limit:
-            raise UsageError(f"{name} must be at most {limit}, not {value}")
-
-
-def check_level_sizes(sizes: Sequence[int]) -> None:
-    for count, limit, what in ((len(sizes), MAX_LEVELS, "levels"), (sum(sizes), MAX_CLASSES, "classes")):
-        if count > limit:
-            raise UsageError(
-                f"the hierarchy has {count:,} {what}, and training takes at most {limit:,}; "
-                "choose the columns that are levels with --levels"
-            )
+def check_limits(asked: Mapping[str, Any]) -> None:
+    """Refuse any number in `asked` that is above the limit of that name."""
+    for name, limit in LIMITS.items():
+        if isinstance(value := asked.get(name), int) and value > limit:
+            advice = "; choose the columns that are levels with --levels" * (name in ("levels", "classes"))
+            raise UsageError(f"{name} must be at most {limit:,}, not {value:,}{advice}")
 
 
 def check_memory(needs: Mapping[str, int], advice: str, free: int | None = None) -> None:

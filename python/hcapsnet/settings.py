@@ -1,18 +1,17 @@
 """Typed settings: frozen dataclasses whose fields can be set from JSON or from the command line."""
 
 import dataclasses
-import difflib
 import json
 import types
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from msgspec import DecodeError, Meta
 from msgspec.json import decode
 
-from hcapsnet.errors import UsageError
+from hcapsnet.errors import UsageError, check_names
 
 T = TypeVar("T", bound="Settings")
 
@@ -68,18 +67,9 @@ class Settings:
 
 def parse_settings(given: Mapping[str, Any], *classes: type[Settings]) -> dict[str, Any]:
     """`given`, with each value converted to the type of the field of that name in one of `classes`."""
-    check_names(given, [name for kind in classes for name in kind.names()])
+    check_names("setting", given, [name for kind in classes for name in kind.names()])
     hints = ChainMap(*(get_type_hints(kind, include_extras=True) for kind in classes))
     return {name: _parse(name, value, hints[name]) for name, value in given.items()}
-
-
-def check_names(given: Iterable[str], known: Collection[str]) -> None:
-    """Refuse the name of a setting that is not `known`, and suggest the nearest."""
-    for name in given:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the settings are {', '.join(known)}"
-            raise UsageError(f"unknown setting {name!r}; {hint}")
 
 
 def _parse(name: str, value: Any, hint: Any) -> Any:

@@ -11,7 +11,7 @@ from hcapsnet.data import DataOptions, load_dataset, loading
 from hcapsnet.errors import MAX_MESSAGE_LENGTH, UsageError
 from hcapsnet.models import MODELS, model_class
 from hcapsnet.runs.config import RunConfig
-from hcapsnet.training.memory import check_classes, check_weights
+from hcapsnet.training.memory import check_weights
 
 CPU = torch.device("cpu")
 CAPSNET = "--model capsnet --recipe paper"
@@ -30,12 +30,12 @@ def refusal(capsys):
 @pytest.mark.parametrize(
     ("flags", "cause", "advice"),
     [
-        ("--image-size 8193", "at most 8192", "--image-size"),
+        ("--image-size 8193", "at most 8,192", "--image-size"),
         ("--set width=1000", "weights and their optimiser", "width"),
         ("--set width=1e30", "more weights than any memory", "width"),
         ("--set width=1e308", "more weights than any memory", "width"),
         ("--recipe quick --set decoder_units=1000000000", "weights and their optimiser", "decoder_units"),
-        ("--set iterations=100000000", "at most 1000", "iterations"),
+        ("--set iterations=100000000", "at most 1,000", "iterations"),
         (f"{CAPSNET} --set ensemble=1000000000", "at most 100,", "ensemble"),
         (f"{CAPSNET} --set stacked_layers=1000000000", "at most 100,", "stacked_layers"),
         (f"{CAPSNET} --set convolutions=1000000000", "at most 100,", "convolutions"),
@@ -68,16 +68,11 @@ def test_images_that_do_not_fit_are_refused_or_streamed(corners, monkeypatch):
     assert not load_dataset(corners, DataOptions(memory_gb=0)).train.resident
 
 
-def test_scores_that_would_not_fit_are_refused_before_training():
-    with pytest.raises(UsageError, match=r"scores of 1,000,000,000,000 images.*--test-limit"):
-        check_classes(tree(2, 4), {"train": 9, "test": 10**12})
-
-
-@pytest.mark.parametrize(("sizes", "cause"), [([2] * 101, "101 levels"), ([2, 199_999], "200,001 classes")])
-def test_a_hierarchy_past_the_limits_is_refused(sizes, cause):
-    limits.check_level_sizes(sizes[1:])
-    with pytest.raises(UsageError, match=f"{cause}.*--levels"):
-        limits.check_level_sizes(sizes)
+@pytest.mark.parametrize(("name", "count"), [("levels", 2), ("classes", 6)])
+def test_a_hierarchy_past_the_limits_is_refused(refusal, corners, tmp_path, monkeypatch, name, count):
+    monkeypatch.setitem(limits.LIMITS, name, count - 1)
+    line = refusal("train", corners, "--out", tmp_path)
+    assert f"{name} must be at most {count - 1}, not {count}" in line and "--levels" in line
 
 
 @pytest.mark.parametrize("name", MODELS)

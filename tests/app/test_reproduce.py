@@ -131,7 +131,7 @@ def test_a_failed_run_does_not_stop_the_others(reproduce, tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["acuracy"], "unknown table 'acuracy'; choose from accuracy"),
+        (["acuracy"], "unknown table 'acuracy'; did you mean 'accuracy'"),
         (["xi", "--rows", "b-cnn"], "unknown row 'b-cnn'"),
         (["xi", "--datasets", "cifar100"], "unknown dataset 'cifar100'"),
         (["xi", "--seeds", "0,-1"], "--seeds takes whole numbers"),

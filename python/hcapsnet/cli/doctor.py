@@ -1,7 +1,5 @@
 import argparse
 
-from hcapsnet.data.builtin import DEBIAN_FASHION_MNIST
-
 HELP = "Say what was built, what will run here, and how to mend a mismatch."
 
 
@@ -14,8 +12,4 @@ def run(arguments: argparse.Namespace) -> int:
 
     lines, well = diagnose()
     print("\n".join(lines))
-    if DEBIAN_FASHION_MNIST.is_dir():
-        print(f"Fashion-MNIST: from {DEBIAN_FASHION_MNIST}, unless --data-dir is given")
-    else:
-        print("Fashion-MNIST: downloaded once and then cached, unless --data-dir is given")
     return 0 if well else 1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hcapsnet.cli import arguments as shared
 from hcapsnet.data import BUILT_IN
-from hcapsnet.errors import UsageError
+from hcapsnet.errors import UsageError, check_names
 from hcapsnet.reproduce.catalogue import ROWS, TABLES
 
 HELP = "Run the published experiments, and write tables of our figures beside the published ones."
@@ -105,12 +105,6 @@ def _seeds(texts: Sequence[str]) -> list[int]:
     return list(dict.fromkeys(map(int, texts)))
 
 
-def _check_known(kind: str, given: Sequence[str] | None, known: Collection[str]) -> None:
-    for name in given or ():
-        if name not in known:
-            raise UsageError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")
-
-
 def _data_dirs(arguments: argparse.Namespace) -> dict[str, str]:
     folders = {}
     for assignment in arguments.data_dir:
@@ -126,11 +120,11 @@ def _data_dirs(arguments: argparse.Namespace) -> dict[str, str]:
 
 def _chosen_cells(arguments: argparse.Namespace, data_dirs: Collection[str]) -> list[tuple[str, str]]:
     """(dataset, row) for everything that the command asks for."""
-    _check_known("table", arguments.tables, TABLES)
+    check_names("table", arguments.tables, TABLES)
     tables = [TABLES[name] for name in arguments.tables]
     offered = [(table, dataset) for table in tables for dataset in (*table.datasets, *table.other_datasets)]
-    _check_known("row", arguments.rows, dict.fromkeys(row for table in tables for row in table.rows))
-    _check_known("dataset", arguments.datasets, dict.fromkeys(dataset for _, dataset in offered))
+    check_names("row", arguments.rows or (), dict.fromkeys(row for table in tables for row in table.rows))
+    check_names("dataset", arguments.datasets or (), dict.fromkeys(dataset for _, dataset in offered))
     # Marine-tree cannot be downloaded, so it is no default unless its folder is given.
     absent = {"marine-tree"}.difference(data_dirs)
     cells = [

@@ -6,7 +6,7 @@ import difflib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -93,7 +93,7 @@ def load_dataset(
     *,
     hierarchy: Hierarchy | None = None,
     measure_range: bool = True,
-    check: Callable[[Hierarchy, ImageShape, Mapping[str, int]], None] | None = None,
+    check: Callable[[Hierarchy, ImageShape, int], None] | None = None,
 ) -> Dataset:
     """Load a built-in dataset by name, an image folder or a manifest, onto the CPU.
 
@@ -105,7 +105,7 @@ def load_dataset(
         hierarchy: stands in for the one that the files spell out.
         measure_range: whether to take the pixel range from the training images if `options` give none.
         check: is called before the images are decoded, and may refuse the hierarchy, the image shape or
-            the number of images in each split.
+            the number of training images.
 
     Returns:
         The dataset, whose splits give uint8 images [n, C, H, W] and int64 labels [n, levels].
@@ -130,7 +130,7 @@ def load_dataset(
     parts, listing, _ = divide(listing.noting(*file_notes), options)
     shape = _image_shape(listing, parts, options.image_size)
     if check:
-        check(listing.hierarchy, shape, {name: len(samples) for name, samples in parts.items()})
+        check(listing.hierarchy, shape, len(parts["train"]))
     if measure_range and options.pixel_range is None:
         options = replace(options, pixel_range=measure_pixel_range(files_of(parts["train"]), options))
     return assemble(source, listing, parts, shape, options)

@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from hcapsnet.errors import UsageError
+from hcapsnet.errors import check_names
 
 if TYPE_CHECKING:
     from hcapsnet.models.base import Model
@@ -22,6 +22,5 @@ MODELS = {
 
 def model_class(name: str) -> "type[Model]":
     """The class that `MODELS` lists under `name`, imported only now."""
-    if name not in MODELS:
-        raise UsageError(f"unknown model {name!r}; the models are {', '.join(MODELS)}")
+    check_names("model", [name], MODELS)
     return resolve_name(MODELS[name])

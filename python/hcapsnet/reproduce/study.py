@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hcapsnet.data import DataOptions, load_dataset
-from hcapsnet.errors import UsageError
+from hcapsnet.errors import UsageError, check_names
 from hcapsnet.models import model_class
 from hcapsnet.recipe import Recipe
 from hcapsnet.reproduce.catalogue import ROWS, Row
 from hcapsnet.runs.devices import choose_device
 from hcapsnet.runs.folder import METRICS, RunFolder
-from hcapsnet.settings import check_names
 from hcapsnet.training import TrainConfig, train
 from hcapsnet.training.config import with_defaults
 
@@ -92,7 +91,7 @@ class Study:
 
     def pending(self, trials: Sequence[Trial]) -> list[Trial]:
         """The trials left to train. Mistakes in any of them show now, and not hours into the others."""
-        check_names(self.budget.settings, _setting_names(self.rows[trial.row] for trial in trials))
+        check_names("setting", self.budget.settings, _setting_names(self.rows[trial.row] for trial in trials))
         pending = [trial for trial in trials if not self.folder(trial).has(METRICS)]
         for trial in pending:
             with_defaults(self.request(trial), choose_device(self.device))

@@ -214,6 +214,6 @@ def load(
     kept = stored["kept"]
     try:
         model.load_state_dict(kept.get("model") or stored["model"])
-    except (KeyError, RuntimeError) as error:
+    except (KeyError, RuntimeError, TypeError) as error:
         raise UsageError(f"the weights in {folder.path / CHECKPOINT} do not fit its configuration") from error
     return Classifier(model.eval(), config, kept.get("temperature"))

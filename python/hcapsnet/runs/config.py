@@ -9,7 +9,6 @@ import msgspec
 import torch
 
 from hcapsnet.data import DataOptions, Dataset, ImageShape
-from hcapsnet.data.options import PixelRange
 from hcapsnet.data.record import ImageRecord, PixelMoments
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.models import model_class
@@ -33,11 +32,6 @@ class DataRecord:
     def of(cls, dataset: Dataset, options: DataOptions) -> "DataRecord":
         options = replace(options, pixel_range=dataset.train.pixel_range)
         return cls(dataset.name, dataset.source, options, dataset.note, dataset.fingerprint(), dataset.record)
-
-    @property
-    def pixel_range(self) -> PixelRange | None:
-        """Black and white in images of over 8 bits. None leaves each image to the range of its type."""
-        return self.options.pixel_range
 
     def is_gone(self) -> bool:
         return os.path.isabs(self.source) and not os.path.exists(self.source)

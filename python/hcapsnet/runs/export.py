@@ -44,7 +44,7 @@ def export_onnx(classifier: Classifier, path: Path) -> None:
     assert program is not None
     labels = {"level_names": hierarchy.level_names, "classes": hierarchy.classes, "paths": hierarchy.paths}
     program.model.metadata_props["hierarchy"] = json.dumps(labels)
-    program.model.metadata_props["pixel_range"] = json.dumps(classifier.config.data.pixel_range)
+    program.model.metadata_props["pixel_range"] = json.dumps(classifier.config.data.options.pixel_range)
     program.model.metadata_props["stretch"] = json.dumps(classifier.config.data.options.stretch)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, which name this machine's folders

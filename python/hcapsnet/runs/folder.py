@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.utils.serialization import config as serialization
 
 from hcapsnet.data.record import ImageRecord
 from hcapsnet.errors import UsageError, notice
-from hcapsnet.runs import schema, upgrade
+from hcapsnet.runs import upgrade
 from hcapsnet.runs.config import RunConfig
 from hcapsnet.runs.outputs import ONNX_MODEL, REPORT, write_atomically
 from hcapsnet.runs.summary import metrics_table
@@ -32,6 +33,11 @@ HISTORY = "history.jsonl"
 METRICS = "metrics.json"
 TENSORBOARD = "tensorboard"
 _FILES = (METRICS, CHECKPOINT, HISTORY, CONFIG)
+# What the commands read from metrics.json beside its figures.
+_CIRCUMSTANCES = itemgetter(
+    *("backend", "device", "processes", "precision", "torch", "parameters"),
+    *("epochs", "kept_epoch", "steps", "train_seconds", "preparation_seconds"),
+)
 
 
 class RunFolder:
@@ -104,13 +110,10 @@ class RunFolder:
     def write_config(self, config: RunConfig) -> None:
         self._write_json(CONFIG, config.to_dict())
 
-    def read_checkpoint(
-        self, *, verify: bool = True, needing: type = schema.CheckpointToPredict
-    ) -> tuple[RunConfig, dict[str, Any]]:
+    def read_checkpoint(self, *, verify: bool = True) -> tuple[RunConfig, dict[str, Any]]:
         """The run's configuration, and the dictionary that `write_checkpoint` was given.
 
         `verify` reads the whole file to compare its checksums, which `torch.load` leaves undone.
-        `needing` is the class of `schema` with the keys that the caller will use.
         """
         path = self._existing(CHECKPOINT)
         try:
@@ -124,9 +127,9 @@ class RunFolder:
             raise self.damaged(CHECKPOINT, "it cannot be read as a checkpoint of this program") from error
         self._check_format(stored, CHECKPOINT)
         with self._reporting_damage(CHECKPOINT):
-            msgspec.convert(stored := upgrade.checkpoint(stored), needing)
             config = RunConfig.from_dict(upgrade.config(stored["config"]))
-            return replace(config, data=replace(config.data, images=upgrade.known_images(stored))), stored
+            config = replace(config, data=replace(config.data, images=upgrade.known_images(stored)))
+        return config, upgrade.checkpoint(stored)
 
     def write_checkpoint(self, config: RunConfig, state: Mapping[str, Any]) -> None:
         # Serialised in memory first, since torch.save hides a full disk behind an obscure RuntimeError.
@@ -139,7 +142,9 @@ class RunFolder:
 
     def read_history(self) -> list[dict[str, Any]]:
         """One record for each epoch that the checkpoint has finished."""
-        return self.read_checkpoint(verify=False, needing=schema.CheckpointToReport)[1]["progress"]["history"]
+        _, stored = self.read_checkpoint(verify=False)
+        with self._reporting_damage(CHECKPOINT):
+            return stored["progress"]["history"]
 
     def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
         lines = "".join(json.dumps(record) + "\n" for record in history)
@@ -149,7 +154,7 @@ class RunFolder:
         metrics = self._read_json(METRICS)
         with self._reporting_damage(METRICS):
             metrics = upgrade.metrics(metrics)
-            msgspec.convert(metrics, schema.Circumstances)
+            _CIRCUMSTANCES(metrics)
             metrics_table(metrics)
             if any(
                 found["levels"].keys() != metrics["accuracy"].keys()

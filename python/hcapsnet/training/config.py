@@ -9,7 +9,7 @@ import torch
 
 from hcapsnet import limits
 from hcapsnet.data import BUILT_IN, DataOptions, Dataset
-from hcapsnet.errors import UsageError
+from hcapsnet.errors import UsageError, check_names
 from hcapsnet.models import DEFAULT_MODEL, model_class
 from hcapsnet.models.base import Preset, Shape
 from hcapsnet.recipe import Recipe
@@ -81,11 +81,9 @@ class TrainConfig:
 def with_defaults(request: TrainConfig, device: torch.device) -> TrainConfig:
     """A new run's request, completed by all that follows from it before the data is read, and checked."""
     model, options = model_class(request.model_name), request.data_options
-    if request.recipe is not None and request.recipe not in model.presets:
-        raise UsageError(f"this model has no recipe {request.recipe!r}; it has {', '.join(model.presets)}")
+    check_names("recipe", [] if request.recipe is None else [request.recipe], model.presets)
     given = parse_settings(request.settings, Recipe, model.architecture_class)
-    limits.check_settings(given)
-    limits.check_image_size(options.image_size)
+    limits.check_limits({**given, "--image-size": options.image_size})
     check_backend(device, request.backend or "auto")
     recipe, implied, image_size = model.defaults(request.recipe, given, device)
     settings = {**implied, **({} if request.data in _SUITED_TO_FLIPS else {"flip": False}), **given}

@@ -25,7 +25,7 @@ def inherit_settings(request: TrainConfig, earlier: RunConfig) -> TrainConfig:
     options = replace(
         given,
         image_size=given.image_size or (height if height == width else None),
-        pixel_range=given.pixel_range or earlier.data.pixel_range,
+        pixel_range=given.pixel_range or earlier.data.options.pixel_range,
         stretch=given.stretch or earlier.data.options.stretch,
     )
     settings = earlier.recipe.to_dict() | earlier.architecture.to_dict()

@@ -4,10 +4,11 @@ import copy
 import math
 import time
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -31,9 +32,9 @@ class Diverged(UsageError):
 
 @dataclass
 class Progress:
-    step: int = 0  # within the current epoch
-    epoch_seconds: float = 0.0
-    history: list[dict[str, Any]] = field(default_factory=list)  # a record for each finished epoch
+    step: int  # within the current epoch
+    epoch_seconds: float
+    history: list[dict[str, Any]]  # a record for each finished epoch
 
 
 class Trainer:
@@ -52,7 +53,7 @@ class Trainer:
         self.step = TrainingStep(self.model, self.recipe, processes)
         self.batches = Batches(dataset.train, config.hierarchy, self.recipe, config.seed, processes)
         self.val = dataset.val.to(device) if dataset.val else None
-        self.progress = Progress()
+        self.progress = Progress(step=0, epoch_seconds=0.0, history=[])
         self.kept: dict[str, Any] = {}  # the validated epoch that the run answers with, as in docs/runs.md
         self.preparation_seconds = 0.0  # compiling and capturing
 
@@ -71,7 +72,7 @@ class Trainer:
         self.model.start_run(self.dataset.train.labels)
 
     def restore(self, stored: Mapping[str, Any]) -> None:
-        self.progress = Progress(**stored["progress"])
+        self.progress = msgspec.convert(stored["progress"], Progress)
         begun = len(self.progress.history) + bool(self.progress.step)
         if self.recipe.epochs < begun:
             raise UsageError(f"cannot resume with {self.recipe.epochs} epochs: the run has reached {begun}")
@@ -159,7 +160,7 @@ class Trainer:
         }
         self.model.end_epoch(totals.accuracy)
         self.step.totals.zero_()
-        self.progress = Progress(history=[*history, record])
+        self.progress = Progress(step=0, epoch_seconds=0.0, history=[*history, record])
         return record
 
     def _validate(self, val: Split, epoch: int) -> dict[str, float | None]:

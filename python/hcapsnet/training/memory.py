@@ -1,7 +1,4 @@
-"""Refuse a run whose weights or scores cannot fit, before the memory is taken."""
-
-from collections.abc import Mapping
-from itertools import combinations
+"""Refuse a run whose weights cannot fit, before the memory is taken."""
 
 import torch
 
@@ -14,16 +11,6 @@ from hcapsnet.models.base import Preset, Shape
 
 _FEWER_WEIGHTS = "lower --set width, decoder_units or max_side, or use fewer --levels"
 _FLOAT32 = 4
-
-
-def check_classes(hierarchy: Hierarchy, images: Mapping[str, int]) -> None:
-    """Refuse a hierarchy that is too large, alone or for scoring `images`, a count for each split."""
-    limits.check_level_sizes(hierarchy.sizes)
-    ancestors = sum(upper * lower for upper, lower in combinations(hierarchy.sizes, 2))
-    limits.check_memory({"the classes' ancestors": ancestors}, "use fewer --levels")
-    classes, scored = sum(hierarchy.sizes), max(images.get("val", 0), images.get("test", 0))
-    scores = {f"the scores of {scored:,} images in {classes:,} classes": 2 * _FLOAT32 * scored * classes}
-    limits.check_memory(scores, "set a --test-limit")
 
 
 def check_weights(

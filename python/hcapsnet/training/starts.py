@@ -1,9 +1,9 @@
 """The three ways in which training starts. Each gives a `Trainer` that is ready, and writes nothing."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
+from msgspec import ValidationError
 
 from hcapsnet import limits
 from hcapsnet.data import Dataset, load_dataset
@@ -16,12 +16,11 @@ from hcapsnet.runs.config import RunConfig
 from hcapsnet.runs.devices import check_backend
 from hcapsnet.runs.folder import CHECKPOINT, RunFolder
 from hcapsnet.runs.held_out import reload_dataset
-from hcapsnet.runs.schema import CheckpointToResume
 from hcapsnet.training import config as configure
 from hcapsnet.training.config import TrainConfig
 from hcapsnet.training.inheriting import inherit_settings, inherit_weights
 from hcapsnet.training.loop import Trainer
-from hcapsnet.training.memory import check_classes, check_weights
+from hcapsnet.training.memory import check_weights
 from hcapsnet.training.processes import Processes
 from hcapsnet.training.same_inputs import main_config
 
@@ -55,13 +54,13 @@ def resumed_run(request: TrainConfig, stored: RunConfig, folder: RunFolder, proc
             )
         processes.on_each(trainer.start)
         return trainer
-    checkpoint = processes.on_main(lambda: folder.read_checkpoint(needing=CheckpointToResume)[1])
+    checkpoint = processes.on_main(lambda: folder.read_checkpoint()[1])
     try:
         trainer.restore(checkpoint)
-    except (AttributeError, RuntimeError, TypeError) as error:
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValidationError) as error:
         if limits.is_out_of_memory(error):
             raise
-        raise folder.damaged(CHECKPOINT, f"its tensors do not fit its configuration: {error}") from error
+        raise folder.damaged(CHECKPOINT, f"it does not hold the state of this run: {error}") from error
     return trainer
 
 
@@ -72,9 +71,9 @@ def _load_new(
         raise UsageError(f"{request.out} holds no run to resume; name the data to start one")
     request = configure.with_defaults(request, device)
 
-    def check_before_decoding(hierarchy: Hierarchy, shape: Shape, images: Mapping[str, int]) -> None:
-        check_classes(hierarchy, images)
-        preset = configure.choose_preset(request, shape, images.get("train", 0))
+    def check_before_decoding(hierarchy: Hierarchy, shape: Shape, train_images: int) -> None:
+        limits.check_limits({"levels": len(hierarchy.sizes), "classes": sum(hierarchy.sizes)})
+        preset = configure.choose_preset(request, shape, train_images)
         check_weights(request.model_name, preset, hierarchy, shape, device)
 
     dataset = load_dataset(data, request.data_options, check=check_before_decoding)

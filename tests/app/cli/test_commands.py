@@ -225,4 +225,4 @@ def test_report_lands_in_the_run_folder(command, learnt_run, tmp_path):
 @pytest.mark.parametrize(("well", "status"), [(True, 0), (False, 1)])
 def test_doctor_passes_on_the_diagnosis(command, monkeypatch, well, status):
     monkeypatch.setattr("hcapsnet_ext.diagnosis.diagnose", lambda: (["one", "two"], well))
-    assert command("doctor", status=status).out.startswith("one\ntwo\nFashion-MNIST: ")
+    assert command("doctor", status=status).out == "one\ntwo\n"

@@ -74,7 +74,7 @@ def test_the_way_out_of_damaged_metrics_works(unbroken_run, tmp_path, capsys):
         "totals",
         "progress",
         "progress/step",
-        "progress/history/0/loss",
+        "progress/history",
     ],
 )
 @pytest.mark.parametrize("removed", [True, False])
@@ -84,7 +84,7 @@ def test_a_checkpoint_with_a_key_missing_or_null_is_not_resumed(
     part = stored = copy.deepcopy(torch.load(unbroken_run / "checkpoint.pt"))
     *above, key = path.split("/")
     for name in above:
-        part = part[int(name) if name.isdecimal() else name]
+        part = part[name]
     if removed:
         del part[key]
     else:

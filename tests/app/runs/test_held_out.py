@@ -301,7 +301,7 @@ def test_the_pixel_range_is_stored_and_used_by_predict_and_export(data, tmp_path
         Image.fromarray(np.asarray(Image.open(file), np.uint16) * 16).save(file)
     run = train(tiny_request(data, tmp_path / "run", {"epochs": 1}))
     classifier = hcapsnet.load(run)
-    assert classifier.config.data.pixel_range == (0, 239 * 16)
+    assert classifier.config.data.options.pixel_range == (0, 239 * 16)
     split, _ = classifier.test_split()
     pixels, file = split.images([0]), data / split.names[0]
     assert pixels.max() > 150
