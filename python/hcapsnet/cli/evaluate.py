@@ -9,7 +9,7 @@ HELP = "Measure a trained model on its test images, or on other labelled images.
 
 _TABLE_OPTIONS = ("levels", "encoding", "sheet", "header_line", "missing", "empty_cells", "lineage_separator")
 _PLACES = ("data_dir", "val_data", "test_data", "group_by")
-_DATA_OPTIONS = (*_PLACES, *_TABLE_OPTIONS, "pixel_range", "test_limit", "skip_bad", "memory_gb")
+_DATA_OPTIONS = (*_PLACES, *_TABLE_OPTIONS, "pixel_range", "test_limit", "skip_bad", "memory_gb", "literal")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -47,5 +47,5 @@ def whatever_the_spelling(name: str) -> Hashable:
 
 
 def _lists_classes(name: str, classes: set[str]) -> bool:
-    ways = ({part.strip(" '\"[]") for part in re.split(between, name)} for between in ("[,;|+]", " "))
+    ways = ({part.strip(" '\"[]") for part in re.split(between, name)} for between in ("[,;|+&]", " "))
     return bool(_LIST.fullmatch(name)) or any(len(parts) > 1 and parts <= classes for parts in ways)

@@ -19,8 +19,10 @@ _SPLIT_WORD = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev|eval(?:uation)?)"
     r"|(?P<test>test(?:ing)?|hold_?out))(?:ing|set|data|images)?(?![a-z])"
 )
-_DERIVED = re.compile(r"(mask|map|thumb|thumbnail|annotation|label|segmentation|preview)s?|depth|seg|gt")
-_ONE_GROUP = re.compile(rf"({GROUP_WORDS}|p)[ _-]?\d+")
+_DERIVED = re.compile(
+    r"(mask|map|thumb|thumbnail|annotation|label|segmentation|preview)s?|depth|seg(mented)?|gt"
+)
+_ONE_GROUP = re.compile(rf"({GROUP_WORDS}|p|fold)[ _-]?\d+")
 
 _Folders = set[tuple[str, ...]]  # the names from the root down to each folder that holds images
 
@@ -50,6 +52,9 @@ def list_folder(root: Path, hierarchy: Hierarchy | None, options: DataOptions) -
     if hierarchy is None or not _has_a_class_named_train(hierarchy):
         _refuse_buried_splits(root, {f for f in all_folders if f[0] in splits or not splits}, options.literal)
     doubts = [] if splits else list(_doubts_about_splits(root, all_folders))
+    known = {name for row in hierarchy.name_rows() for name in row} if hierarchy else set()
+    unknown = {entry.class_names for entry in entries if not known.issuperset(entry.class_names)}
+    doubts += _doubts_about_subfolders(root, unknown)
     if hierarchy is None:
         depth = max(len(entry.class_names) for entry in entries)
         level_names = list(map(clean_name, options.levels or default_level_names(depth)))
@@ -59,7 +64,6 @@ def list_folder(root: Path, hierarchy: Hierarchy | None, options: DataOptions) -
                 f"so --levels needs {counted(depth, 'different name')}"
             )
         hierarchy = spell_out_hierarchy(entries, level_names, options.repeated_names)
-        doubts += _doubts_about_subfolders(root, {entry.class_names for entry in entries})
     left_out = ignored_files(others)
     if outside:
         left_out += (f"{counted(len(outside), 'image')} outside the class folders: {some_of(outside)}",)
@@ -93,9 +97,11 @@ def _splits(root: Path, folders: _Folders, literal: bool) -> dict[str, str]:
 def _refuse_buried_splits(root: Path, folders: _Folders, literal: bool) -> None:
     """Archives often unpack into one more folder, and `train` and `test` would then become classes."""
     splits: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    parents = Counter(names[-1] for names in folders)
     for names in folders:
         for depth, name in enumerate(names):
-            is_loose = not literal and depth < len(names) - 1
+            # `bullet_train` and `test_tube` may be classes, but not in several places.
+            is_loose = not literal and (depth < len(names) - 1 or parents[name] > 1)
             if depth and (split := (_split_in if is_loose else SPLIT_NAMES.get)(name.lower())):
                 splits[names[:depth]].add(split)
     for parent, found in sorted(splits.items()):
@@ -111,13 +117,13 @@ def _has_a_class_named_train(hierarchy: Hierarchy) -> bool:
 
 
 def _doubts_about_splits(root: Path, folders: _Folders) -> Iterator[str]:
-    """A top folder that is named like a split, and holds the same classes as one that is not."""
+    """A top folder that is named like a split, and holds classes that also lie outside of it."""
     named = {names[1:]: names[0] for names in sorted(folders) if len(names) > 1 and _split_in(names[0])}
     for top, *below in sorted(folders):
-        if (other := named.get(tuple(below), top)) != top:
+        if (other := named.get(tuple(below) or (top,), top)) != top:
             yield (
-                f"{other!r} and {top!r} in {root} hold the same classes, so they seem to be splits. Rename "
-                "them to train, val or test, or give one as the data and the other as --test-data"
+                f"{other!r} and {top!r} in {root} hold the same classes, so they seem to be splits. Name the "
+                "top folders train, val and test, or give one part as the data and the other as --test-data"
             )
 
 
@@ -126,11 +132,11 @@ def _doubts_about_subfolders(root: Path, classes: _Folders) -> Iterator[str]:
     inner = sorted(names for names in classes if len(names) > 1)
     beside_images = Counter(names[-1] for names in inner if names[:-1] in classes)
     for names in inner:
-        if _DERIVED.fullmatch(names[-1].lower()) or beside_images[names[-1]] > 1:
+        if any(_DERIVED.fullmatch(name.lower()) for name in names) or beside_images[names[-1]] > 1:
             yield f"{root.joinpath(*names)} seems to hold masks or the like. Move such folders away"
         for depth in (n for n, name in enumerate(names, 1) if _ONE_GROUP.fullmatch(name.lower())):
             pattern = "([^/]+)" + "/[^/]+" * (len(names) - depth + 1) + "$"
             yield (
-                f"{root.joinpath(*names[:depth])} seems to hold one patient, video or the like, not a class. "
+                f"{root.joinpath(*names[:depth])} seems to hold one patient, video or fold, not a class. "
                 f"Keep each on one side of the split with --group-by '{pattern}'"
             )

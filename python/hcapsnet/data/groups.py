@@ -10,7 +10,10 @@ from pathlib import Path
 from hcapsnet.data.record import digest
 from hcapsnet.errors import UsageError
 
-GROUP_WORDS = "patient|subject|participant|donor|specimen|individual|lesion|video|clip|track|slide|session"
+GROUP_WORDS = (
+    "patient|subject|participant|person|donor|specimen|individual|lesion|case|study|exam|scan"
+    "|video|clip|track|slide|session"
+)
 
 
 def group_in(name: str, pattern: str | None) -> tuple[str | None, int]:

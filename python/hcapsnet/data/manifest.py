@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -28,7 +28,7 @@ from hcapsnet.formatting import counted, some_of
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.tables.level_columns import coarsest_first, likely_levels
 from hcapsnet.tables.lineages import split_lineages
-from hcapsnet.tables.names import IMAGE_NAME, LEVEL_NAME, column_name
+from hcapsnet.tables.names import IMAGE_NAME, LEVEL_NAME, SOUNDS_LIKE_A_LEVEL, column_name
 from hcapsnet.tables.options import TableOptions
 from hcapsnet.tables.paths import filled, label_paths
 from hcapsnet.tables.table import Table, read_table
@@ -46,7 +46,7 @@ _TRUTH = {
 _LABEL_COLUMNS = ("label", "class")
 _STRAYS_SHOWN = 15
 _GROUP_COLUMN = re.compile(rf"({GROUP_WORDS})[ _.-]?(id|no|number|name)?")
-_GROUP_OR_FOLD = re.compile(rf"{_GROUP_COLUMN.pattern}|(k|cv)?[ _-]?fold")
+_FOLD_COLUMN = re.compile(r"(k|cv)?[ _-]?fold")
 
 
 def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions) -> Listing:
@@ -94,11 +94,8 @@ def list_manifest(path: Path, hierarchy: Hierarchy | None, options: DataOptions)
             f"one: line {some_of(lines, ', line ', count=_STRAYS_SHOWN)}"
         )
     samples, disputes = _without_repeats(listing.samples)
-    # Folds say which images belong apart, and a split that is drawn without them may mix those.
-    is_split = {"val", "test"} & set(splits) or options.test_data or options.val_data
-    suspects = _GROUP_COLUMN if is_split else _GROUP_OR_FOLD
-    unasked = (name for name in filter(suspects.fullmatch, others) if name not in asked)
-    doubts = () if options.group_by else tuple(_doubts_about_groups(table, unasked, labels))
+    unasked = [name for name in others if name not in asked and (name,) != labels.header]
+    doubts = tuple(_doubts_about_splits(table, unasked, splits, options))
     return replace(listing, samples=samples, problems=(*listing.problems, *unclear, *disputes), doubts=doubts)
 
 
@@ -129,12 +126,24 @@ def _misfiled(labels: Table) -> set[tuple[str, ...]]:
     return {path for path in counts if any(path[: end + 1] in rare for end in range(len(path)))}
 
 
-def _doubts_about_groups(table: Table, columns: Iterable[str], labels: Table) -> Iterator[str]:
+def _doubts_about_splits(
+    table: Table, columns: Sequence[str], splits: Sequence[str | None], options: DataOptions
+) -> Iterator[str]:
+    """Columns that say which images belong apart, though the splits would take no notice of them."""
+    is_drawn = not ({"val", "test"} & set(splits) or options.test_data or options.val_data)
     for name in columns:
-        if (name,) != labels.header and len(set(table.column(name))) < len(table.rows):
+        values = {row.cells[table.header.index(name)].lower() for row in table.rows}
+        is_group = _GROUP_COLUMN.fullmatch(name) or (is_drawn and _FOLD_COLUMN.fullmatch(name))
+        if is_group and not options.group_by and len(values) < len(table.rows):
             yield (
                 f"{table.path}: some images share a {name!r}, and those would flatter the score if they lay "
                 f"on both sides of a split. Pass --group-by {shlex.quote(name)}"
+            )
+        may_be_split = is_drawn and not (options.ignore_split_flags or SOUNDS_LIKE_A_LEVEL.fullmatch(name))
+        if may_be_split and 1 < len(values) <= 3 and values & {"train", "training"}:
+            yield (
+                f"{table.path}: {name!r} seems to give the split ({some_of(sorted(values))}). "
+                "Write its values as train, val and test"
             )
 
 

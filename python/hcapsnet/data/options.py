@@ -61,7 +61,10 @@ class DataOptions(TableOptions):
     )
     skip_bad: bool = switch("Leave out unreadable images and unknown labels instead of stopping.")
     image_size: int | None = option(
-        None, "Scale the images to fit N×N pixels (default: at most 64).", type=int, metavar="N"
+        None,
+        "Scale the images to fit N×N pixels (default: at most 64, or what suits the --backbone).",
+        type=int,
+        metavar="N",
     )
     stretch: bool = switch("Stretch each image to that size instead of padding it with black.")
     pixel_range: tuple[float, float] | None = option(

@@ -46,7 +46,7 @@ def train(request: TrainConfig) -> Path:
                 raise
             raise UsageError(
                 f"out of memory while training on {processes.device}; "
-                "try a smaller --set batch_size=N, --image-size or --set width=X"
+                "try a smaller --set batch_size=N, --image-size, --set width=X or --test-limit"
             ) from error
 
 

@@ -23,6 +23,7 @@ def manifest(pictures, write):
     [
         ("path,label", ["cat", "dog", '"cat,dog"'], "several classes: 'cat,dog'"),
         ("path,label", ["cat", "dog", "dog cat"], "several classes: 'dog cat'"),
+        ("path,label", ["cat", "dog", "cat & dog"], "several classes: 'cat & dog'"),
         ("path,label", ["['cat']", "\"['cat', 'dog']\""], "several classes"),
         ("path,group,label", ["pet,cat", "pet,dog", "pet,cat;dog"], "several classes: 'cat;dog'"),
         ("path,label", ["1", "1.0", "2"], "two ways: '1' and '1.0'"),
@@ -58,7 +59,7 @@ def test_a_hierarchy_file_may_not_spell_a_class_in_two_ways(manifest, write):
         load_dataset(manifest("path,label", ["jay", "tit"]), options)
 
 
-@pytest.mark.parametrize("inside", [["a/maps"], ["a/small", "b/small"], ["a/images", "a/masks"]])
+@pytest.mark.parametrize("inside", [["a/maps"], ["a/small", "b/small"], ["a/images", "a/masks"], ["masks/a"]])
 def test_folders_of_masks_are_refused(pictures, inside):
     root = pictures(*(f"{folder}/{n}.png" for n, folder in enumerate(2 * ["a", "b", *inside])))
     with pytest.raises(UsageError, match="seems to hold masks"):

@@ -58,6 +58,7 @@ def test_a_column_of_patients_is_not_passed_over(visits, write):
         ("{k}/scan_{p}_{n}.png", r"scan_(\d+)"),
         ("{k}/patient {p}/{n}.png", "([^/]+)/[^/]+$"),
         ("patient {p}/{k}/{n}.png", "([^/]+)/[^/]+/[^/]+$"),
+        ("fold{p}/{k}/{n}.png", "([^/]+)/[^/]+/[^/]+$"),
     ],
 )
 def test_a_pattern_finds_the_group_in_a_name_or_a_folder(tmp_path, name, pattern):
@@ -68,6 +69,23 @@ def test_a_pattern_finds_the_group_in_a_name_or_a_folder(tmp_path, name, pattern
     if "/" in pattern:
         with pytest.raises(UsageError, match=re.escape(f"--group-by '{pattern}'")):
             load_dataset(tmp_path)
+
+
+def test_patients_above_a_hierarchys_classes_are_not_passed_over(pictures, write):
+    root, file = (
+        pictures(*(f"scans/patient{p}/{k}/{n}.png" for n, k, p in VISITS)),
+        write("class\nill\nwell\n"),
+    )
+    with pytest.raises(UsageError, match="--group-by"):
+        load_dataset(root / "scans", DataOptions(hierarchy=file))
+    options = DataOptions(hierarchy=file, group_by=r"(patient\d+)/", val_fraction=0.25)
+    assert_whole_patients(load_dataset(root / "scans", options))
+
+
+def test_a_split_in_other_words_is_not_passed_over(visits):
+    file = visits("mode", lambda patient: "train" if patient < 8 else "eval")
+    with pytest.raises(UsageError, match=r"'mode' seems to give the split \(eval, train\)"):
+        load_dataset(file, DataOptions(levels="kind"))
 
 
 def test_a_class_whose_name_holds_a_groups_name_stays_a_class(pictures):
@@ -164,6 +182,8 @@ def test_classes_may_sound_like_splits(pictures):
     [
         (["train/ash", "unseen/ash"], "seem to be splits"),
         (["train_images/ash", "train_masks/ash", "test/ash"], "train_images or train_masks"),
+        (["ash", "oak", "test/ash"], "seem to be splits"),
+        (["ash/training_set", "ash/eval", "oak/training_set", "oak/eval"], "holds splits"),
         (["x/training_set/ash", "x/test_set/ash"], "holds splits"),
         (["train/ash", "val/ash", "test/unknown"], "test split can be scored.*unknown"),
         (["train/ash", "val/images", "test/ash"], "val split can be scored.*images"),
