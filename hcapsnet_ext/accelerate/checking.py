@@ -1,25 +1,33 @@
 """The full check of a rule against a layer, which also finds the sizes for which the rule holds."""
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hcapsnet_ext.accelerate.activations import Squash
 from hcapsnet_ext.accelerate.differences import TOLERANCE, Outcome, largest_difference, outcome_of
 from hcapsnet_ext.accelerate.finding import Call
 from hcapsnet_ext.accelerate.isolation import cloned, tensors_in
 from hcapsnet_ext.accelerate.layouts import BATCH, INPUTS, Sizes, rearranged, shape_of, size_of
-from hcapsnet_ext.accelerate.operations import ARITHMETIC, InFloat64, OnMeta, Recorder, WithoutEpsilons
-from hcapsnet_ext.accelerate.probing import Probe, Refusal
+from hcapsnet_ext.accelerate.operations import (
+    ARITHMETIC,
+    InFloat64,
+    OnMeta,
+    Operation,
+    Recorder,
+    WithoutEpsilons,
+    computations,
+)
+from hcapsnet_ext.accelerate.probing import Probe, Refusal, with_batch
 from hcapsnet_ext.accelerate.rule import MASKS, OUR_LAYOUTS, Rule
 from hcapsnet_ext.accelerate.wrapping import Case, kind_of
 
-_SIZES_ON_META = (64, 1_000_003)
+_LARGE_SIZE = 1_000_003
+_LARGE_SIZE_OF_A_LIST = 1_031  # for a layer that stacks a copy of its weight for each sample, which is slow
 _ROUNDING = 1e-8  # of float64, after several iterations have amplified it
 
 
@@ -103,7 +111,7 @@ def _random_mask(shape: tuple[int, ...], generator: torch.Generator, is_inverted
 
 
 def checked_case(probe: Probe, rule: Rule) -> Case:
-    """The calls for which the rule gives the layer's outputs and gradients. Raises `Mismatch`."""
+    """Check a rule, and return the calls for which it is known to hold. Raises `Mismatch` if it is wrong."""
     sizes, inputs = rule.sizes, size_of(INPUTS, rule.sizes)
     # The size of vote at which the first iteration's sums have length 1, where the squash bends.
     shared_by = inputs if rule.options.get("softmax_over") == "inputs" else sizes["j"]
@@ -136,6 +144,24 @@ def checked_case(probe: Probe, rule: Rule) -> Case:
     return replace(case, needs_plain_masks=_needs_plain_masks(probe, rule, sizes))
 
 
+@torch.no_grad()
+def check_in_own_dtypes(layer: nn.Module, call: Call, probe: Probe, rule: Rule) -> None:
+    """Refuse a layer for what its float64 copy hides, such as an epsilon from `torch.finfo`."""
+    call = call if probe.call is probe.full_call else with_batch(call, 2)
+    try:
+        with Recorder() as recorder:
+            old = tensors_in(call.run(layer.forward))
+        new = tensors_in(rule(layer, call.arguments))
+    except Exception as error:
+        raise Refusal(f"it converts dtypes in a way that the kernels do not: {error}") from error
+    narrow, wide = ([each for each in run.operations if each.name in ARITHMETIC] for run in (recorder, probe))
+    if narrow != wide:
+        raise Refusal("its arithmetic depends on the dtype, so it cannot be checked in float64")
+    is_cast = torch.is_autocast_enabled(old[0].device.type)
+    if not is_cast and [each.dtype for each in old] != [each.dtype for each in new]:
+        raise Refusal("it converts its result to another dtype")
+
+
 def _without_epsilons(rule: Rule) -> Rule:
     options = dict(rule.options)
     if "eps" in options:
@@ -165,38 +191,51 @@ def _down_to_one(probe: Probe, rule: Rule, letter: str) -> tuple[Rule, int]:
 
 
 def _runs_alike_at_all_sizes(probe: Probe, rule: Rule, letter: str, example: int) -> bool:
-    """Whether the layer does the same arithmetic at sizes that are too large to probe with numbers."""
-
-    def arithmetic_at(size: int) -> Any:
-        sizes = rule.sizes | {letter: size}
-        given = {
-            name: probe.inputs[name].new_empty(shape_of(layout, sizes), device="meta")
-            for origin, name, layout, _ in rule.operands.values()
-            if origin == "argument"
-        }
-        with OnMeta(), InFloat64(), Recorder(limit=2 * len(probe.operations)) as recorder:
-            outputs = tensors_in(probe.call.given(given).run(probe.layer.forward))
-        if [output.shape for output in outputs] != [shape_of(each.layout, sizes) for each in rule.results]:
-            raise Mismatch("other shapes")
-        # A mean may be written as a sum that is divided by the size.
-        return recorder.unsafe, [
-            (name, [None if number in (size, 1 / size) else number for number in numbers])
-            for name, numbers in recorder.operations
-            if name in ARITHMETIC or name in ("detach", "data")
-        ]
-
-    def is_alike(first: Any, second: Any) -> bool:
-        return first[0] == second[0] and all(
-            name == other and all(a == b or None in (a, b) for a, b in zip(numbers, others, strict=True))
-            for (name, numbers), (other, others) in zip(first[1], second[1], strict=True)
-        )
-
+    """Whether the layer computes in the same way at sizes that are too large to probe with numbers."""
+    small = rule.sizes[letter] + 1
     try:
-        checked = arithmetic_at(rule.sizes[letter] + 1)
-        larger = {size for size in itertools.chain(_SIZES_ON_META, [example]) if size > 1}
-        return all(is_alike(checked, arithmetic_at(size)) for size in sorted(larger))
+        runs = {size: _run_on_shapes(probe, rule, letter, size) for size in (small, small + 1)}
+        makes_lists = runs[small + 1].operand_count > runs[small].operand_count
+        for size in {64, max(example, 2), _LARGE_SIZE_OF_A_LIST if makes_lists else _LARGE_SIZE} - set(runs):
+            runs[size] = _run_on_shapes(probe, rule, letter, size)
     except Exception:
         return False
+    steps = {size: computations(run.operations) for size, run in runs.items()}
+    if any(
+        run.unsafe != runs[small].unsafe or len(steps[size]) != len(steps[small])
+        for size, run in runs.items()
+    ):
+        return False
+    return all(
+        _is_scaled(first, second, step, small, size)
+        for size in steps
+        for first, second, step in zip(steps[small], steps[small + 1], steps[size], strict=True)
+    )
+
+
+def _run_on_shapes(probe: Probe, rule: Rule, letter: str, size: int) -> Recorder:
+    sizes = rule.sizes | {letter: size}
+    given = {
+        name: probe.inputs[name].new_empty(shape_of(layout, sizes), device="meta")
+        for origin, name, layout, _ in rule.operands.values()
+        if origin == "argument"
+    }
+    with OnMeta(), InFloat64(), Recorder(limit=2 * len(probe.operations)) as recorder:
+        outputs = tensors_in(probe.call.given(given).run(probe.layer.forward))
+    if [output.shape for output in outputs] != [shape_of(each.layout, sizes) for each in rule.results]:
+        raise Mismatch("the outputs have other shapes")
+    return recorder
+
+
+def _is_scaled(first: Operation, second: Operation, step: Operation, small: int, size: int) -> bool:
+    """Whether ``step`` is at ``size`` what the other two are at the sizes ``small`` and ``small + 1``."""
+    # A slice such as [:, :100] stops growing with the size.
+    shape = tuple(a + (b - a) * (size - small) for a, b in zip(first.shape, second.shape, strict=False))
+    # A mean may be written as a sum that is divided by the size.
+    constants = zip(first.constants, step.constants, strict=False)
+    return (step.name, step.shape, len(step.constants)) == (first.name, shape, len(first.constants)) and all(
+        a == b or (a, b) in ((small, size), (1 / small, 1 / size)) for a, b in constants
+    )
 
 
 def _needs_plain_masks(probe: Probe, rule: Rule, sizes: Sizes) -> bool:

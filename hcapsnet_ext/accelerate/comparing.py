@@ -23,14 +23,15 @@ def compare(old: nn.Module, new: nn.Module, /, *example_args: Any, **example_kwa
     """Check that two modules give the same outputs and gradients. Neither module is changed.
 
     Copies of both run in float64, in training and in evaluation, at several batch sizes: first with their
-    own parameters, and then with random parameters and inputs of four sizes. A tensor may differ by 1e-5 of
-    its largest number.
+    own parameters, and then with random parameters and inputs of four magnitudes. A tensor may differ by
+    1e-5 of its largest number.
 
     Args:
         old: the original layer or model.
         new: its port, which takes the same arguments. Its parameters must hold the numbers of ``old``'s,
             in any layout and under any names, as they do after `from_weight`.
-        example_args, example_kwargs: arguments for one call.
+        example_args: the positional arguments of one call.
+        example_kwargs: the keyword arguments of that call.
 
     Returns:
         The largest relative difference that was found.
@@ -48,7 +49,7 @@ def compare(old: nn.Module, new: nn.Module, /, *example_args: Any, **example_kwa
     """
     isolation.check_plain_module("old", old)
     isolation.check_plain_module("new", new)
-    with isolation.leaving_no_trace(), isolation.float64_by_default():
+    with isolation.leaving_no_trace(old, new), isolation.float64_by_default():
         old, new = isolation.float64_copy(old), isolation.float64_copy(new)
         example = Call.of(old, *map_tensors(widened, cloned((example_args, example_kwargs))))
         found = list(_differences(old, new, example))

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from hcapsnet_ext.accelerate import isolation
-from hcapsnet_ext.accelerate.checking import Mismatch
+from hcapsnet_ext.accelerate.checking import Mismatch, check_in_own_dtypes
 from hcapsnet_ext.accelerate.finding import Call, find_candidates
-from hcapsnet_ext.accelerate.probing import Refusal, bare_copy, probes_of, refuse_unless_replaceable
+from hcapsnet_ext.accelerate.probing import Probe, Refusal, bare_copy, probes_of, refuse_unless_replaceable
 from hcapsnet_ext.accelerate.report import Replacement, Report, description_of, equivalent_call
+from hcapsnet_ext.accelerate.rule import Rule
 from hcapsnet_ext.accelerate.search import search
 from hcapsnet_ext.accelerate.settings import Reach, is_plain
 from hcapsnet_ext.accelerate.timing import seconds_per_step
@@ -23,13 +24,15 @@ _MODES = {True: "in training", False: "in evaluation"}
 def accelerate(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> Report:
     """Find a model's routing layers, and make them run on the kernels. The model is changed in place.
 
-    A layer is replaced only if a rule gives its outputs and all its gradients, with random weights of
-    several sizes, in training and in evaluation. It keeps its parameters, their names and its result's
-    shape. A later call that the check did not cover runs the layer's own code, with a `SlowPathWarning`.
+    A layer is replaced only if one of the library's routings gives the same outputs and gradients, with
+    random weights of several sizes, in training and in evaluation. The layer keeps its parameters, their
+    names and the shapes of its results, so checkpoints and optimisers go on working. A later call that the
+    check did not cover runs the layer's own code, with a `SlowPathWarning`.
 
     Args:
         model: any module, which may itself be the routing layer.
-        example_args, example_kwargs: arguments for one call of the model. A copy of the model runs them.
+        example_args: the positional arguments of one call of the model, which a copy of the model runs.
+        example_kwargs: the keyword arguments of that call.
 
     Returns:
         A `Report` of the layers that were replaced, with their times, and of those that were left.
@@ -60,7 +63,7 @@ def accelerate(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -
     plans: dict[str, Plan] = {}
     replaced: dict[str, Replacement] = {}
     reasons: dict[str, str] = {}
-    with isolation.leaving_no_trace():
+    with isolation.leaving_no_trace(model):
         candidates = find_candidates(model, example_args, example_kwargs)
         for name, candidate in candidates.items():
             if any(_is_inside(name, outer) for outer in plans):
@@ -99,7 +102,7 @@ def _is_inside(name: str, outer: str) -> bool:
 
 def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool) -> Plan:
     if convolves:
-        raise Refusal("it also convolves, and only routing that has a module of its own is searched")
+        raise Refusal("it also convolves or takes windows; only routing in a module of its own is replaced")
     refuse_unless_replaceable(layer, calls)
     bare = bare_copy(layer, isolation.copy_of)
     parameters = inspect.signature(bare.forward).parameters.values()
@@ -113,6 +116,9 @@ def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool) -> Plan:
             if all(case.objection(bare, defaults | call.arguments) for case in cases):
                 case = _case_for(bare, call, training, cases[-1] if cases else None)
                 cases.append(replace(case, arguments=default_kinds | case.arguments))
+                # Copies were checked, and the layer itself may hold something that copying changes.
+                if training == layer.training and cases[-1].objection(bare, defaults | call.arguments):
+                    raise Refusal("it holds a value that changes when it is copied")
     if isinstance(layer, Accelerated):
         cases += [case for case in layer._hcapsnet_plan.cases if case not in cases]
     longest = max(calls, key=lambda call: call.positional)
@@ -121,18 +127,29 @@ def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool) -> Plan:
 
 
 def _case_for(layer: nn.Module, call: Call, training: bool, last: Case | None) -> Case:
-    refusals = []
-    with isolation.float64_by_default():
-        isolation.seed(0)
-        try:
-            for probe in probes_of(layer, call, training):
-                try:
-                    return search(probe, last and last.rule)
-                except (Refusal, Mismatch) as refusal:
-                    refusals.append(refusal)
-        except Refusal as refusal:
-            refusals.append(refusal)
-    raise Refusal(f"{_MODES[training]}, {refusals[0]}" if last else str(refusals[0]))
+    try:
+        with isolation.float64_by_default():
+            probe, case = _first_match(layer, call, training, last and last.rule)
+        check_in_own_dtypes(layer, call, probe, case.rule)
+    except Refusal as refusal:
+        raise Refusal(f"{_MODES[training]}, {refusal}" if last else str(refusal)) from refusal
+    return case
+
+
+def _first_match(layer: nn.Module, call: Call, training: bool, hint: Rule | None) -> tuple[Probe, Case]:
+    isolation.seed(0)
+    reasons = []
+    try:
+        for probe in probes_of(layer, call, training):
+            try:
+                return probe, search(probe, hint)
+            except (Refusal, Mismatch) as refusal:
+                reasons.append(str(refusal))
+    except Refusal as refusal:
+        reasons.append(str(refusal))
+    except Exception as error:  # The layer's own code may reject random numbers in any way.
+        reasons.append(f"probing it raised {type(error).__name__}: {error}")
+    raise Refusal(reasons[0])
 
 
 def _replacement(layer: nn.Module, plan: Plan, calls: list[Call]) -> Replacement:

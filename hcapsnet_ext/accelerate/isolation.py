@@ -15,7 +15,7 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 
 
 def check_plain_module(name: str, module: Any) -> None:
-    """Wrappers and scripted modules keep calling the original when they are copied."""
+    """Refuse wrappers and scripted modules, because their copies would still call the original."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"{name} must be a torch.nn.Module, got {type(module).__name__}")
     if isinstance(module, torch.jit.ScriptModule):
@@ -87,18 +87,25 @@ def float64_copy(module: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def leaving_no_trace() -> Iterator[None]:
-    """Restores the random generators, and hides the warnings that a user's code would repeat."""
+def leaving_no_trace(*models: nn.Module) -> Iterator[None]:
+    """Restores the random generators and buffers, and hides the warnings that a user's code would repeat."""
     states = random.getstate(), np.random.get_state()
+    # A copy of a model still reaches the original through a lambda that it holds.
+    buffers = [each for model in models for each in model.buffers() if not nn.parameter.is_lazy(each)]
+    saved = cloned(buffers)
     # Asking for a GPU's generator would start CUDA in a program that does not use it.
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices), torch.inference_mode(False), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            # Our own warnings are given only once, so they must not be lost here.
+            warnings.filterwarnings("ignore", message="(?!hcapsnet:)")
             yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+        for buffer, before in zip(buffers, saved, strict=True):
+            if buffer.layout == torch.strided and not buffer.is_meta and not torch.equal(buffer, before):
+                buffer.data = before
 
 
 def seed(number: int) -> None:
@@ -112,7 +119,7 @@ def seed(number: int) -> None:
 
 @contextlib.contextmanager
 def float64_by_default() -> Iterator[None]:
-    """Layers make their logits with `torch.zeros`."""
+    """Many layers make their logits with `torch.zeros`, which takes the default dtype."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:

@@ -1,7 +1,7 @@
 """Records the operations that a layer runs, and finds those whose effect a probe could miss.
 
-Two smooth functions that agree at random points agree everywhere. A clamp or a branch on a value breaks that
-argument, since it may act only beyond the largest probe.
+Random probes tell smooth functions apart. They cannot do so for a clamp or a branch on a value, which may act
+only beyond the largest probe, so a layer may apply only the operations that are listed here.
 """
 
 import re
@@ -33,6 +33,7 @@ _REARRANGING = _MOVES | _words(
     cat concat concatenate stack split chunk unbind narrow select index_select getitem setitem iter pad
     contiguous clone copy detach data requires_grad type type_as float double where masked_fill zero fill"""
 )
+_SELECTING = _words("detach data getitem setitem narrow")
 _SHAPE_ONLY = _words(
     """shape size dim ndim ndimension numel nelement len dtype device get_device is_cuda is_cpu is_contiguous
     is_floating_point stride new new_zeros new_ones new_full new_empty new_tensor zeros_like ones_like
@@ -44,7 +45,8 @@ _RANDOM = re.compile(r"rand|dropout|bernoulli|normal$|uniform|multinomial|poisso
 
 class Operation(NamedTuple):
     name: str
-    constants: tuple[float, ...] = ()  # the plain numbers in its arithmetic
+    constants: tuple[float, ...]  # the plain numbers in its arithmetic
+    shape: tuple[int, ...]  # of its result, or of the part that it writes
 
 
 def name_of(function: Callable) -> str:
@@ -56,6 +58,11 @@ def name_of(function: Callable) -> str:
         return f"{name.strip('_')}_value"
     name = re.sub(r"^__[ri](add|sub|mul|div|truediv|pow|matmul)__$", r"\1", name)
     return name.strip("_").removeprefix("linalg_").replace("rsub", "sub")
+
+
+def computations(operations: list[Operation]) -> list[Operation]:
+    """The operations that decide the numbers, without those that only move or reshape them."""
+    return [each for each in operations if each.name in ARITHMETIC or each.name in _SELECTING]
 
 
 class InFloat64(TorchFunctionMode):
@@ -102,18 +109,23 @@ class Recorder(TorchFunctionMode):
         self.draws: list[Tensor] = []  # of `torch.randn`
         self.seen: set[int] = set()  # the ids of tensors that any operation was given
         self.used: set[int] = set()  # the ids of those whose values it needed
+        self.operand_count = 0
         self._dependent = {id(tensor): tensor for tensor in sources}  # kept, so that no id is reused
         self._limit = limit
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
         result = function(*args, **kwargs)
-        given = {id(tensor) for tensor in tensors_in((args, kwargs))}
+        operands = tensors_in((args, kwargs))
+        given = {id(tensor) for tensor in operands}
         self.seen |= given
         if name in _SHAPE_ONLY or (name == "type" and isinstance(result, str)):
             return result
         self.used |= given
-        self.operations.append(Operation(name, _constants(name, args, kwargs)))
+        self.operand_count += len(operands)
+        written = args[0][args[1]] if name == "setitem" and not tensors_in(args[1]) else result
+        shape = tuple(written.shape) if isinstance(written, Tensor) else ()
+        self.operations.append(Operation(name, _constants(name, args, kwargs), shape))
         if self._limit is not None and len(self.operations) > self._limit:
             raise RuntimeError("too many operations")
         depends = not given.isdisjoint(self._dependent)

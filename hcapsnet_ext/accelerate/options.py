@@ -11,6 +11,7 @@ import torch
 from hcapsnet_ext.accelerate.activations import EPS_PLACES, Squash
 from hcapsnet_ext.accelerate.finding import COUPLINGS
 from hcapsnet_ext.accelerate.operations import LARGEST_EPSILON, Operation
+from hcapsnet_ext.accelerate.probing import Probe
 from hcapsnet_ext.accelerate.rule import Rule
 
 Options = dict[str, Any]
@@ -19,7 +20,7 @@ _MOST_ITERATIONS = 32
 
 def _added(operations: list[Operation]) -> list[float]:
     return sorted(
-        {number for name, numbers in operations if name == "add" for number in numbers if number > 0}
+        {number for each in operations if each.name == "add" for number in each.constants if number > 0}
     )
 
 
@@ -29,9 +30,9 @@ def _iteration_counts(names: Counter[str]) -> list[int]:
     return [count for count in dict.fromkeys([*counted, 3, 2, 1, 4, 5]) if 0 < count <= _MOST_ITERATIONS]
 
 
-def _activations(rule: Rule, operations: list[Operation], names: Counter[str]) -> list[Options]:
-    constants = [number for number in _added(operations) if number > LARGEST_EPSILON][:3] or [1.0]
-    if names["normalize"] or not _added(operations):
+def _activations(rule: Rule, probe: Probe, names: Counter[str]) -> list[Options]:
+    constants = [number for number in _added(probe.operations) if number > LARGEST_EPSILON][:3] or [1.0]
+    if names["normalize"] or not _added(probe.operations):
         constants.append(0.0)
     fused: list[Options] = [{} if k == 1 else {"squash_k": k} for k in constants]
     if "last_bias" in rule.operands:
@@ -39,7 +40,8 @@ def _activations(rule: Rule, operations: list[Operation], names: Counter[str]) -
     found = [*fused, *(options | {"activation": None} for options in fused)]
     if names["exp"] or names["expm1"]:
         found.append({"activation": "exponential"})
-    return found + [{"activation": Squash(over, k)} for over in ("J", "", "JE") for k in constants]
+    found += [{"activation": Squash(over, k)} for over in ("J", "", "JE") for k in constants]
+    return found + [{"activation": own} for own in probe.own_squashes(rule.sizes)]
 
 
 def _couplings(rule: Rule, names: Counter[str]) -> list[Options]:
@@ -53,9 +55,10 @@ def _couplings(rule: Rule, names: Counter[str]) -> list[Options]:
     return found
 
 
-def rough_rules(rule: Rule, operations: list[Operation], mixes_samples: bool) -> Iterator[Rule]:
+def rough_rules(rule: Rule, probe: Probe, mixes_samples: bool) -> Iterator[Rule]:
     """The choices that change the outputs a lot, with the likeliest first."""
-    names = Counter(operation.name for operation in operations)
+    names = Counter(operation.name for operation in probe.operations)
+    activations = _activations(rule, probe, names)
     if "coupling_bias" in rule.operands:
         if set(rule.operands) == {"u", "weight", "coupling_bias"}:
             yield replace(rule, routing="attention")
@@ -63,9 +66,7 @@ def rough_rules(rule: Rule, operations: list[Operation], mixes_samples: bool) ->
     fixed: Options = {"batch_mean": True, "eps": 0} if mixes_samples else {"eps": 0}
     for iterations in _iteration_counts(names):
         updates: list[Options] = [{}, {"accumulate": False}] if iterations > 2 else [{}]
-        for update, activation, coupling in itertools.product(
-            updates, _activations(rule, operations, names), _couplings(rule, names)
-        ):
+        for update, activation, coupling in itertools.product(updates, activations, _couplings(rule, names)):
             yield replace(
                 rule, options={"iterations": iterations, **coupling, **update, **activation, **fixed}
             )

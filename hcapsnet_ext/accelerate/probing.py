@@ -1,6 +1,7 @@
-"""Calls a float64 copy of a layer with chosen numbers, and refuses a layer that probes cannot vouch for."""
+"""Calls a float64 copy of a layer with chosen numbers, and refuses layers that such calls cannot check."""
 
 import random
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from hcapsnet_ext.accelerate import isolation
 from hcapsnet_ext.accelerate.finding import Call
 from hcapsnet_ext.accelerate.isolation import cloned, map_tensors, tensors_in
+from hcapsnet_ext.accelerate.layouts import Sizes
 from hcapsnet_ext.accelerate.operations import InFloat64, Recorder
+from hcapsnet_ext.accelerate.rule import OwnSquash
 from hcapsnet_ext.accelerate.settings import Reach, is_plain, summary
 from hcapsnet_ext.accelerate.wrapping import has_hooks, restore
 
@@ -47,7 +50,7 @@ def bare_copy(layer: nn.Module, copy: Any) -> nn.Module:
 
 
 def refuse_unless_replaceable(layer: nn.Module, calls: list[Call]) -> None:
-    """The refusals that need no run."""
+    """Raise `Refusal` for what can be seen without running the layer."""
     if "forward" in vars(layer):
         raise Refusal("its `forward` has been replaced on the object")
     for name, module in layer.named_modules():
@@ -60,7 +63,10 @@ def refuse_unless_replaceable(layer: nn.Module, calls: list[Call]) -> None:
             if not (isinstance(value, Tensor) or is_plain(value)):
                 raise Refusal(f"its argument `{name}` is neither a tensor nor a plain value")
     own = {id(tensor) for tensor in isolation.own_tensors(layer).values()}
-    for setting, value in Reach(layer).settings.items():
+    reach = Reach(layer)
+    for name in reach.enclosed_variables():
+        raise Refusal(f"it reads `{name}` from an enclosing function, where a change would go unnoticed")
+    for setting, value in reach.settings.items():
         if any(id(tensor) not in own for tensor in tensors_in(value)):
             raise Refusal(f"it reads `{setting.path}`, which holds a tensor that is not the layer's own")
 
@@ -105,7 +111,7 @@ class Probe:
         self.inputs = {name: value.detach() for name, value in given.items() if id(value) in recorder.seen}
         self.tensors = {name: value for name, value in self._own.items() if id(value) in recorder.used}
         if recorder.unsafe:
-            raise Refusal(f"it calls `{recorder.unsafe[0]}`, which none of the searched rules does")
+            raise Refusal(f"it calls `{recorder.unsafe[0]}`, which no known routing does")
         if _has_custom_backward(self.result):
             raise Refusal("it has a backward pass of its own")
         if len(self.tensors) > _MOST_TENSORS or not all(map(torch.is_floating_point, self.tensors.values())):
@@ -113,6 +119,22 @@ class Probe:
         outputs = self.result if type(self.result) in (list, tuple) else [self.result]
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise Refusal("it returns something other than a tensor, or a tuple or list of tensors")
+
+    def own_squashes(self, sizes: Sizes) -> list[OwnSquash]:
+        """The layer's functions that are named as a squash, and that keep the shape of sums [B, J, E]."""
+        found = []
+        for setting in self._reach.callables:
+            if re.search("squash|activ|nonlin", setting.path.split(".")[-1], re.IGNORECASE):
+                found += [OwnSquash(setting, ()), OwnSquash(setting, (-1,))]
+        return [each for each in found if self._keeps_shape(each, sizes)]
+
+    def _keeps_shape(self, squash: OwnSquash, sizes: Sizes) -> bool:
+        like = next(tensor for tensor in self.inputs.values() if tensor.is_floating_point())
+        sums = [like.new_ones(batch, sizes["j"], sizes["e"]) for batch in (1, 2)]
+        try:
+            return all(squash.bound_to(self.layer)(s).shape == s.shape for s in sums)
+        except Exception:
+            return False
 
     def fill(self, scales: Mapping[str, float] | None) -> None:
         """Give the layer's tensors random numbers of these deviations, or with None their own."""
@@ -161,7 +183,7 @@ class ResizeError(Exception):
 
 
 def probes_of(layer: nn.Module, call: Call, training: bool) -> Iterator[Probe]:
-    """A probe with a batch of two if the layer takes one, and then the example as it is, if that may help."""
+    """A probe with a batch of two. Then the example itself, if that failed or axis 0 has length one."""
     try:
         yield Probe(layer, call, training)
         if len(next(iter(tensors_in(call.arguments)))) > 1:

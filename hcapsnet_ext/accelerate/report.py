@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from hcapsnet_ext.accelerate.activations import Squash
 from hcapsnet_ext.accelerate.layouts import BATCH, INPUTS, size_of, spelled
-from hcapsnet_ext.accelerate.rule import MASKS, Operand, Rule
+from hcapsnet_ext.accelerate.rule import MASKS, Operand, OwnSquash, Rule
 
 _NAMES = {"dynamic": "dynamic routing", "kmeans": "k-means routing", "attention": "self-attention routing"}
 _CLASSES = {"dynamic": "RoutingCapsules", "kmeans": "KMeansCapsules", "attention": "AttentionCapsules"}
@@ -19,8 +20,9 @@ class Replacement:
     Args:
         description: the routing, its sizes, and the layouts of the layer's arguments and results.
         call: the equivalent `from_weight` call, in which ``layer`` is the replaced layer.
-        other_calls: those that differ from it, as in the other mode, by when they apply.
-        seconds_before, seconds_after: the layer's forward and backward passes on the example.
+        other_calls: further calls, if the layer routes differently at times. Each key says when, such as
+            "in evaluation".
+        seconds_before, seconds_after: the time of the layer's forward and backward pass on the example.
     """
 
     description: str
@@ -60,15 +62,17 @@ class Report:
 def description_of(rule: Rule, sizes: dict[str, int]) -> str:
     counts = {"I": size_of(INPUTS, sizes), **{each.upper(): sizes[each] for each in "dje" if each in sizes}}
     given = [
-        f"{role.replace('_', ' ') if role != 'u' else 'capsules'} {_source(operand)} [{spelled(operand.layout)}]"
+        f"{_spoken(role)} {_source(operand)} [{spelled(operand.layout)}]"
         for role, operand in rule.operands.items()
         if not _is_imported(role, operand) and role != "weight"
     ]
-    results = [
-        f"{'capsules' if name == 'v' else name} [{spelled(layout)}]" for name, layout, _ in rule.results
-    ]
+    results = [f"{_spoken(name)} [{spelled(layout)}]" for name, layout, _ in rule.results]
     shown = ", ".join(f"{letter}={count}" for letter, count in counts.items())
     return f"{_NAMES[rule.routing]} ({shown}) from {', '.join(given)} to {', '.join(results)}"
+
+
+def _spoken(name: str) -> str:
+    return "capsules" if name in ("u", "v") else name.replace("_", " ")
 
 
 def _source(operand: Operand) -> str:
@@ -86,14 +90,17 @@ def _is_imported(role: str, operand: Operand) -> bool:
 
 
 def _shown(value: Any) -> str:
-    return (
-        "torch.sigmoid" if value is torch.sigmoid else f'"{value}"' if isinstance(value, str) else repr(value)
-    )
+    if isinstance(value, OwnSquash):
+        function = f"{value.function.module or 'layer'}.{value.function.path}".removeprefix("__main__.")
+        return f"lambda s: {function}(s, {value.arguments[0]})" if value.arguments else function
+    if isinstance(value, str):
+        return f'"{value}"'
+    return "torch.sigmoid" if value is torch.sigmoid else repr(value)
 
 
 def equivalent_call(rule: Rule) -> str:
     options = {name: _shown(value) for name, value in rule.options.items()}
-    if callable(rule.options.get("activation")):
+    if isinstance(rule.options.get("activation"), Squash | OwnSquash):
         del options["eps"]
     if "last_bias" in rule.operands:
         options["activation"] = "None"

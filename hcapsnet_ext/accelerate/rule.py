@@ -1,6 +1,6 @@
 """What a layer was found to compute, and how to compute that with the kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hcapsnet_ext.accelerate.layouts import BATCH, INPUTS, Layout, Sizes, rearranged, shape_of, sizes_in
+from hcapsnet_ext.accelerate.settings import Setting, attribute
 from hcapsnet_ext.functional import dynamic_routing, route_votes, squash
 from hcapsnet_ext.rules import attention_routing, kmeans_routing
 
@@ -42,11 +43,15 @@ class Result(NamedTuple):
     memory_order: tuple[int, ...]  # the axes by falling stride, on which a caller's `view` depends
 
 
-def attribute(owner: Any, path: str) -> Any:
-    """The value at a dotted path, or None."""
-    for name in path.split("."):
-        owner = getattr(owner, name, None)
-    return owner
+class OwnSquash(NamedTuple):
+    """A squash in the layer's own code, which the kernels call between their steps."""
+
+    function: Setting
+    arguments: tuple[int, ...]  # after the sums: nothing, or their last axis
+
+    def bound_to(self, layer: nn.Module) -> Callable[[Tensor], Tensor]:
+        function = self.function.read(layer)
+        return lambda s: function(s, *self.arguments)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Rule:
 
     def __call__(self, layer: nn.Module, arguments: Mapping[str, Any]) -> Any:
         sizes = self.sizes_for(arguments)
-        quantities = self.route(self.tensors(layer, arguments, sizes))
+        quantities = self.route(layer, self.tensors(layer, arguments, sizes))
         results = [self._shaped(quantities[result.quantity], result, sizes) for result in self.results]
         if self.container is None:
             return results[0]
@@ -93,10 +98,12 @@ class Rule:
             tensors[role] = tensor
         return tensors
 
-    def route(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def route(self, layer: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The quantities that the results need, in our layouts."""
         wanted = [result.quantity for result in self.results]
         options = {**self.options, "return_coupling": "coupling" in wanted}
+        if isinstance(options.get("activation"), OwnSquash):
+            options["activation"] = options["activation"].bound_to(layer)
         if self.routing == "dynamic":
             found = _route_dynamically(dict(tensors), options)
         elif self.routing == "kmeans":

@@ -28,14 +28,14 @@ def search(probe: Probe, hint: Rule | None = None) -> Case:
     if hint is not None and _uses_same_tensors(probe, hint):
         with contextlib.suppress(Mismatch):
             return checked_case(probe, replace(hint, sizes=hint.sizes_for(probe.call.arguments)))
-    reason = "its outputs are not squashed sums of votes in any layout that is searched"
+    reason, too_large = "", ""
     misses: list[str] = []
     for placement in placements(probe):
         sizes = placement.sizes
-        if too_large := unsupported_size(size_of(INPUTS, sizes), sizes["j"], sizes.get("d", 1), sizes["e"]):
-            reason = too_large
+        if limit := unsupported_size(size_of(INPUTS, sizes), sizes["j"], sizes.get("d", 1), sizes["e"]):
+            too_large = limit
             continue
-        reason = "it sums votes, but none of the searched rules gives its outputs"
+        reason = "it sums votes, but no known combination of routing options gives its outputs"
         for rule in _agreeing_on_one_call(probe, placement, misses):
             try:
                 return checked_case(probe, rule)
@@ -43,7 +43,9 @@ def search(probe: Probe, hint: Rule | None = None) -> Case:
                 misses.insert(0, str(mismatch))
         if len(misses) > _MOST_CHECKS:
             break
-    raise Refusal(f"the nearest rule is not the same: {misses[0]}" if misses else reason)
+    if misses:
+        raise Refusal(f"it is close to a known routing, but {misses[0]}")
+    raise Refusal(reason or too_large or "its outputs do not look like weighted sums of votes")
 
 
 def _uses_same_tensors(probe: Probe, rule: Rule) -> bool:
@@ -63,11 +65,10 @@ def _agreeing_on_one_call(probe: Probe, placement: Rule, misses: list[str]) -> I
         }
 
     def distance(rule: Rule) -> float:
-        return min(
-            _distance(rule, placement.results[0], rule.route(tensors)["v"], output) for output in outputs
-        )
+        found = rule.route(probe.layer, tensors)["v"]
+        return min(_distance(rule, placement.results[0], found, output) for output in outputs)
 
-    for rough in options.rough_rules(placement, probe.operations, _mixes_samples(trial, placement, outputs)):
+    for rough in options.rough_rules(placement, probe, _mixes_samples(trial, placement, outputs)):
         if distance(rough) > _ROUGHLY:
             continue
         for rule in options.with_epsilons(rough, probe.operations):
@@ -116,7 +117,9 @@ def _with_all_results(
     probe: Probe, rule: Rule, tensors: dict[str, Tensor], outputs: list[Tensor]
 ) -> Rule | None:
     units = {"v": (*BATCH, "j", "e"), "lengths": (*BATCH, "j"), "coupling": (*BATCH, *INPUTS, "j")}
-    quantities = replace(rule, results=tuple(Result(quantity, (), ()) for quantity in units)).route(tensors)
+    quantities = replace(rule, results=tuple(Result(quantity, (), ()) for quantity in units)).route(
+        probe.layer, tensors
+    )
     results = []
     for output in outputs:
         possible = [

@@ -1,23 +1,31 @@
 """Finds the attributes and global variables that a layer's code names, so that a change is noticed."""
 
+import contextlib
 import enum
+import functools
 import hashlib
 import inspect
 import numbers
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hcapsnet_ext.accelerate.rule import attribute
-
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, enum.Enum, numbers.Number)
+_CODE = (FunctionType, BuiltinFunctionType, MethodDescriptorType, type)
 _LIBRARIES = {"torch", "numpy", "einops", "hcapsnet_ext", *sys.stdlib_module_names}
 _DEEPEST = 3  # objects within objects, as in self.config.routing.iterations
+
+
+def attribute(owner: Any, path: str) -> Any:
+    """The value at a dotted path, or None."""
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner
 
 
 class Setting(NamedTuple):
@@ -34,25 +42,44 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, (*_PLAIN, torch.device))
 
 
-def summary(value: Any) -> Any:
+def summary(value: Any, depth: int = 0) -> Any:
     """What must stay equal for a rule to hold. It survives copying and pickling."""
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, Tensor):
         return ("tensor", *value.shape)
     if isinstance(value, (list, tuple)):
-        return tuple([summary(item) for item in value])
+        return tuple([summary(item, depth + 1) for item in value])
     if isinstance(value, dict):
-        return tuple([(key, summary(item)) for key, item in value.items()])
+        return tuple([(key, summary(item, depth + 1)) for key, item in value.items()])
     if isinstance(value, MethodType):
-        return (type(value.__self__).__name__, value.__name__)
+        return ("method", value.__name__)
+    if isinstance(value, functools.partial):
+        return summary((value.func, value.args, value.keywords), depth)
     if isinstance(value, np.ndarray):
         return value.tolist()
-    return value if callable(value) and not isinstance(value, nn.Module) else type(value).__name__
+    if isinstance(value, _CODE):
+        return value
+    # `Reach` follows attributes by name, but cannot follow an index into a list or a dictionary.
+    if 0 < depth <= _DEEPEST and not isinstance(value, (nn.Module, ModuleType)):
+        return (type(value).__name__, summary(getattr(value, "__dict__", None), depth))
+    return type(value).__name__
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) and not isinstance(value, nn.Module | MethodType)
 
 
 def _is_library(name: str | None) -> bool:
     return (name or "").split(".")[0] in _LIBRARIES
+
+
+def _closure_of(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            values[name] = cell.cell_contents
+    return values
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -63,10 +90,11 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 class Reach:
-    """All that a layer's `forward` can reach by name. It errs towards too much."""
+    """The values and functions that a layer's `forward` can reach by name. It errs towards too many."""
 
     def __init__(self, layer: nn.Module) -> None:
         self.settings: dict[Setting, Any] = {}
+        self.callables: dict[Setting, Any] = {}
         self._functions: dict[FunctionType, None] = {}
         self._names, self._optional = {"forward", "training"}, set[str]()
         known = None
@@ -76,7 +104,7 @@ class Reach:
                 self._visit_globals(function)
 
     def fingerprint(self) -> str:
-        """Changes when the layer's code does."""
+        """A hash that changes with the layer's code, and with the version of Python."""
         parts = [
             repr((code.co_code, code.co_names, [value for value in code.co_consts if is_plain(value)]))
             + repr([value for value in function.__defaults__ or () if is_plain(value)])
@@ -86,7 +114,19 @@ class Reach:
         ]
         return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()
 
+    def enclosed_variables(self) -> list[str]:
+        """The mutable objects that the code takes from enclosing functions, where no `Setting` looks."""
+        return [
+            name
+            for function in self._functions
+            if not _is_library(function.__globals__.get("__name__"))
+            for name, value in _closure_of(function).items()
+            if not isinstance(value, (*_PLAIN, *_CODE, ModuleType, torch.device))
+        ]
+
     def _add_function(self, function: Any) -> None:
+        if isinstance(function, functools.partial):
+            function = function.func
         function = getattr(function, "__func__", None) or getattr(function, "fget", function)
         if not isinstance(function, FunctionType) or function in self._functions:
             return
@@ -96,6 +136,8 @@ class Reach:
             return
         if function.__globals__.get("__name__", "").startswith(__package__):
             return
+        for value in _closure_of(function).values():
+            self._add_function(value)
         for code in _nested(function.__code__):
             self._names.update(code.co_names)
             if {"getattr", "hasattr"} & set(code.co_names):
@@ -127,9 +169,11 @@ class Reach:
 
     def _visit(self, value: Any, at: Setting, depth: int, is_stored: bool) -> None:
         self._add_function(value)
+        if callable(value) and not isinstance(value, type):
+            self.callables[at] = value
+            self._add_function(None if isinstance(value, nn.Module) else type(value).__call__)
         # A function that the layer does not hold itself might not pickle. The fingerprint covers it.
-        is_code = callable(value) and not isinstance(value, nn.Module | MethodType)
-        if not isinstance(value, ModuleType) and (is_stored or not is_code):
+        if not isinstance(value, ModuleType) and (is_stored or not _is_code(value)):
             self.settings[at] = value
         if (
             is_plain(value)

@@ -34,7 +34,7 @@ class Case:
     needs_plain_masks: bool  # only zeros and ones, and something kept in every sample
 
     def objection(self, layer: nn.Module, arguments: Mapping[str, Any]) -> str:
-        """Why the rule may not hold for a call; empty if it does."""
+        """Why the rule may not hold for a call. The text is empty if the check covered the call."""
         for setting, value in self.settings.items():
             if summary(setting.read(layer)) != value:
                 return f"`{setting.path}` has changed"
@@ -66,6 +66,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that an accelerated layer stores. Users pickle it, so a change must keep old pickles opening."""
+
     names: tuple[str, ...]  # of the positional arguments
     defaults: dict[str, Any]
     fingerprint: str
@@ -85,7 +87,7 @@ class Accelerated(nn.Module):
     def _hcapsnet_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         plan = self._hcapsnet_plan
         arguments = {**plan.defaults, **dict(zip(plan.names, args, strict=False)), **kwargs}
-        reason = "its code has changed since it was saved"
+        reason = "its code has changed since it was saved, or the version of Python has"
         if len(args) > len(plan.names):
             reason = "it has other arguments than in the example"
         elif any([has_hooks(inner) for inner in list(self.modules())[1:]]):

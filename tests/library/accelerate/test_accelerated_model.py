@@ -73,6 +73,24 @@ def test_nothing_else_changes():
     assert len(seen) == 2 and model.capsules.weight.grad is None and model.features[0].weight.grad.any()
 
 
+def test_buffers_that_a_lambda_reaches_are_restored():
+    model = Net()
+    model.norm = nn.BatchNorm1d(6)
+    model.normalise = lambda x: model.norm(x)  # A copy of the model still calls the original's norm.
+    model.register_forward_pre_hook(lambda module, args: module.normalise(*args))
+    state = copy.deepcopy(model.state_dict())
+    assert accelerate(model, batch()).replaced
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_it_runs_under_autocast_and_exports(pair):
+    old, model, x = pair[0].eval(), pair[1].eval(), batch()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(model(x).float(), old(x).float(), rtol=0.05, atol=1e-3)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), old(x))
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_runs_on_the_kernels_with_its_own_weights(pair, duplicate):
     old, model = pair
@@ -91,6 +109,7 @@ def test_a_pickle_whose_class_was_edited_runs_the_new_code(pair, monkeypatch):
         assert_same(old, pickle.loads(saved), batch())
 
 
+@pytest.mark.slow
 def test_it_compiles_whole_and_notices_a_later_change(pair):
     old, model = (each.double().eval() for each in pair)
     torch.compiler.reset()
@@ -213,6 +232,7 @@ class Twice(nn.Module):
         return self.capsules(x, mask=mask) + self.same(x[:, :3])
 
 
+@pytest.mark.slow
 def test_a_layer_may_be_called_twice_in_different_ways():
     model, example = Twice(), (torch.randn(2, 7, 4), torch.arange(7).expand(2, 7) < 4)
     assert list(accelerate(model, *example).replaced) == ["capsules"]

@@ -88,6 +88,18 @@ DEPARTURES = {
         {"squash": lambda self, s: s * (square(s) + 1e-6).sqrt() / (1 + square(s) + 1e-6)},
         "eps_at='square'",
     ),
+    "a squash of its own": (
+        {"squash": lambda self, s: s * length(s) / (1 + length(s) ** 3)},
+        "activation=layer.squash",
+    ),
+    "a squash of its own that takes an axis": (
+        {
+            "total": lambda self, *args: self.nonlinearity(Plain.total(self, *args), 2),
+            "squash": lambda self, s: s,
+            "nonlinearity": lambda self, s, dim: s / (1 + s.norm(dim=dim, keepdim=True)),
+        },
+        "activation=lambda s: layer.nonlinearity(s, -1)",
+    ),
     "asks for float32": ({"start": lambda self, votes: torch.zeros(votes.shape[:3]).float()}, "3, eps=0)"),
     "k-means": ({"forward": kmeans}, 'KMeansCapsules.from_weight(layer.weight, "I J E D", 2'),
     "attention": ({"forward": attention, "tensors": {"b": (7, 3)}}, "AttentionCapsules"),
@@ -167,6 +179,7 @@ def test_a_result_keeps_its_strides_and_may_be_changed_in_place():
     layer(x).mul_(2).sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("style", "dtype"), [("before", torch.long), ("padding", torch.bool), ("after", torch.float32)]
 )
