@@ -37,7 +37,7 @@ def test_a_name_under_two_parents_needs_the_option(built_in_file):
     assert "'bird' is under 'birds' (line 4) and 'pet' (line 5)" in message
     assert "'horse' is under 'hoofed' (line 10) and 'road' (line 11)" in message
     assert "--repeated-names shared" in message and "--repeated-names distinct" in message
-    with pytest.raises(UsageError, match="must be 'shared' or 'distinct'"):
+    with pytest.raises(UsageError, match="must be shared or distinct, not 'yes'"):
         Hierarchy.from_csv(built_in_file("cifar10-dag"), repeated_names="yes")
 
 

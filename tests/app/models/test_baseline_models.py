@@ -19,7 +19,7 @@ RAGGED = Hierarchy.from_rows("abc", ["xpa", "xpb", "xqc", "yr"])
 
 def built_in(name):
     path = Path(hcapsnet.__file__).parent / "data" / "hierarchies" / f"{name}.csv"
-    return Hierarchy.from_csv(path, repeated_names="shared")
+    return Hierarchy.from_csv(path, repeated_names="shared", header_line=1)
 
 
 def binary(depth):
