@@ -107,17 +107,17 @@ class Recorder(TorchFunctionMode):
         self.operations: list[Operation] = []
         self.unsafe: list[str] = []
         self.draws: list[Tensor] = []  # of `torch.randn`
-        self.seen: set[int] = set()  # the ids of tensors that any operation was given
-        self.used: set[int] = set()  # the ids of those whose values it needed
+        self.seen: set[int] = set()  # the `memory_of` each tensor that an operation was given
+        self.used: set[int] = set()  # of those whose values it needed
         self.operand_count = 0
-        self._dependent = {id(tensor): tensor for tensor in sources}  # kept, so that no id is reused
+        self._dependent = _by_memory(sources)  # kept, so that no address is reused
         self._limit = limit
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
         result = function(*args, **kwargs)
         operands = tensors_in((args, kwargs))
-        given = {id(tensor) for tensor in operands}
+        given = set(_by_memory(operands))
         self.seen |= given
         if name in _SHAPE_ONLY or (name == "type" and isinstance(result, str)):
             return result
@@ -136,10 +136,21 @@ class Recorder(TorchFunctionMode):
             pass
         elif name in _READS_VALUES or _RANDOM.search(name) or (depends and not _is_safe(name, args, kwargs)):
             self.unsafe.append(name.removesuffix("_value"))
+        elif depends and isinstance(result, Tensor) and not result.is_floating_point():
+            self.unsafe.append(name)  # A conversion to bool or int is a comparison or a rounding.
         if depends:
             changed = args[0] if name == "setitem" else result
-            self._dependent |= {id(tensor): tensor for tensor in tensors_in(changed)}
+            self._dependent |= _by_memory(tensors_in(changed))
         return result
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Identifies a tensor's numbers, which a view or a `Variable` shares with it."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def _by_memory(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    return {memory_of(tensor): tensor for tensor in tensors if not tensor.is_meta}
 
 
 def _constants(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[float, ...]:

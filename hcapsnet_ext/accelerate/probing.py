@@ -13,7 +13,7 @@ from hcapsnet_ext.accelerate import isolation
 from hcapsnet_ext.accelerate.finding import Call
 from hcapsnet_ext.accelerate.isolation import cloned, map_tensors, tensors_in
 from hcapsnet_ext.accelerate.layouts import Sizes
-from hcapsnet_ext.accelerate.operations import InFloat64, Recorder
+from hcapsnet_ext.accelerate.operations import InFloat64, Recorder, memory_of
 from hcapsnet_ext.accelerate.rule import OwnSquash
 from hcapsnet_ext.accelerate.settings import Reach, is_plain, summary
 from hcapsnet_ext.accelerate.wrapping import has_hooks, restore
@@ -108,8 +108,10 @@ class Probe:
         with torch.enable_grad():
             self.result = self._run(call, recorder)
         self.operations, self.draws = recorder.operations, recorder.draws
-        self.inputs = {name: value.detach() for name, value in given.items() if id(value) in recorder.seen}
-        self.tensors = {name: value for name, value in self._own.items() if id(value) in recorder.used}
+        self.inputs = {
+            name: value.detach() for name, value in given.items() if memory_of(value) in recorder.seen
+        }
+        self.tensors = {name: value for name, value in self._own.items() if memory_of(value) in recorder.used}
         if recorder.unsafe:
             raise Refusal(f"it calls `{recorder.unsafe[0]}`, which no known routing does")
         if _has_custom_backward(self.result):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from plain_layers import Masked, Plain, assert_same, variant
 from torch import nn
+from torch.autograd import Variable
 from torch.nn import functional as F
 
 import hcapsnet_ext
@@ -150,6 +151,13 @@ SHAPES = {
         lambda b: (b, 7, 4),
     ),
     "given votes": ({"votes": lambda self, x: x.transpose(1, 2)}, lambda b: (b, 3, 7, 5)),
+    "given votes at each position": (
+        {
+            "votes": lambda self, x: x.flatten(0, 2),
+            "forward": lambda self, x: Plain.forward(self, x).unflatten(0, x.shape[:3]),
+        },
+        lambda b: (b, 2, 4, 7, 3, 5),
+    ),
     "random logits": ({"start": lambda self, votes: torch.randn(len(votes), 3, 7).mT}, lambda b: (b, 7, 4)),
     "last bias": (
         {
@@ -219,14 +227,31 @@ def learn_in_place(self, v, c):
     return v
 
 
+def update_through_a_view(self, b, votes, v):
+    step = torch.zeros_like(b)
+    step.mT.add_(agreement(votes, v).mT)
+    return b + step.clamp(-1e9, 1e9)
+
+
+def skip_zero_inputs(self, x):
+    return Plain.votes(self, torch.where(length(x).to(torch.bool), x, 1.0))
+
+
 LOOK_ALIKES = {
     "a clamp that no probe reaches": ({"couple": lambda self, b: b.clamp(-1e9, 1e9).softmax(2)}, "`clamp`"),
+    "a clamp behind a Variable": (
+        {"update": lambda self, b, votes, v: b + Variable(agreement(votes, v).data).clamp(-1e9, 1e9)},
+        "`clamp`",
+    ),
+    "a clamp after an update through a view": ({"update": update_through_a_view}, "`clamp`"),
+    "zero inputs taken for padding": ({"votes": skip_zero_inputs}, "`to`"),
     "a branch on a value": ({"couple": lambda self, b: (b / 2 if b.max() > 1e9 else b).softmax(2)}, "`bool`"),
     "a rare dropout": ({"couple": lambda self, b: F.dropout(b.softmax(2), 1e-9, self.training)}, "`dropout`"),
     "a rare Python draw": ({"count": lambda self: 3 + (random.random() < 1e-9)}, "random numbers"),
     "a clipped gradient": ({"finish": lambda self, v, c: Clipped.apply(v)}, "backward pass"),
     "only v detached": ({"update": lambda self, b, votes, v: b + agreement(votes, v.detach())}, "gradient"),
     "detached logits": (LEARNED | {"start": lambda self, votes: self.b.detach()[None]}, "gradient of `b`"),
+    "logits behind a Variable": (LEARNED | {"start": lambda self, votes: Variable(self.b)[None]}, "of `b`"),
     "a faint temperature": ({"couple": lambda self, b: (1.001 * b).softmax(2)}, "output differs"),
     "a term of high order": ({"couple": lambda self, b: (b + 1e-11 * b**5).softmax(2)}, "with votes of size"),
     "fewer steps without gradients": ({"count": lambda self: 2 + torch.is_grad_enabled()}, "differs"),
