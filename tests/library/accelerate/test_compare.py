@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from manual import run_guide
 from plain_layers import Net, Plain, variant
 from torch import nn
 
@@ -71,6 +72,12 @@ def test_nan_does_not_pass():
         compare(old, port(old, activation=lambda s: s * torch.nan), example())
     with pytest.raises(ValueError, match="nothing could be compared"):
         compare(*[port(old, activation=lambda s: s * torch.nan)] * 2, example())
+
+
+def test_the_migration_guide_checks_its_port():
+    run_guide("Checking a port", old=Plain(), x=example())
+    with pytest.raises(AssertionError, match="differs"):
+        run_guide("Checking a port", old=Plain(iterations=2), x=example())
 
 
 def test_bad_input():
