@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hcapsnet_ext.functional import squash
 
-EPS_PLACES = ("root", "length", "denominator", "square", "numerator")
+EPS_PLACES: tuple[str, ...] = ("root", "length", "denominator", "square", "numerator")
 
 
 @dataclass(frozen=True)

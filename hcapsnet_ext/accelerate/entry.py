@@ -129,7 +129,7 @@ def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool) -> Plan:
 def _case_for(layer: nn.Module, call: Call, training: bool, last: Case | None) -> Case:
     try:
         with isolation.float64_by_default():
-            probe, case = _first_match(layer, call, training, last and last.rule)
+            probe, case = _first_match(layer, call, training, last.rule if last else None)
         check_in_own_dtypes(layer, call, probe, case.rule)
     except Refusal as refusal:
         raise Refusal(f"{_MODES[training]}, {refusal}" if last else str(refusal)) from refusal
@@ -154,7 +154,7 @@ def _first_match(layer: nn.Module, call: Call, training: bool, hint: Rule | None
 
 def _replacement(layer: nn.Module, plan: Plan, calls: list[Call]) -> Replacement:
     rule, copy = plan.cases[0].rule, bare_copy(layer, isolation.copy_of).train(layer.training)
-    other_calls = {}
+    other_calls: dict[str, str] = {}
     for index, case in enumerate(plan.cases):
         if (call := equivalent_call(case.rule)) not in (equivalent_call(rule), *other_calls.values()):
             other_calls[_MODES[case.training] + (f", call {index // 2 + 1}" if index > 1 else "")] = call

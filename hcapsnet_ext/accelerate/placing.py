@@ -40,7 +40,9 @@ _UNITS = {
 
 
 def result_like(output: Tensor, quantity: str, layout: Layout) -> Result:
-    return Result(quantity, layout, tuple(sorted(range(output.dim()), key=lambda axis: -output.stride(axis))))
+    return Result(
+        quantity, layout, tuple(sorted(range(output.dim()), key=lambda axis: -output.stride()[axis]))
+    )
 
 
 def placements(probe: Probe) -> Iterator[Rule]:

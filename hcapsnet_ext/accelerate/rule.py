@@ -130,7 +130,7 @@ def _route_dynamically(tensors: dict[str, Any], options: dict[str, Any]) -> Any:
     kept, last_bias = tensors.pop("zeroing_mask", None), tensors.pop("last_bias", None)
     if kept is not None:
         capsules = torch.where(kept[..., None, None] if has_votes else kept[..., None], capsules, 0)
-    route = route_votes if has_votes else dynamic_routing
+    route: Callable = route_votes if has_votes else dynamic_routing
     if last_bias is None:
         return route(capsules, **tensors, **options)
     found = route(capsules, **tensors, **{**options, "activation": None})

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -118,7 +118,7 @@ class Accelerated(nn.Module):
 
 
 @functools.cache
-def _accelerated_class(original: type[nn.Module]) -> type[Accelerated]:
+def _accelerated_class(original: Any) -> type[Accelerated]:
     def forward(self: Accelerated, *args: Any, **kwargs: Any) -> Any:
         return self._hcapsnet_forward(args, kwargs)
 
@@ -128,14 +128,14 @@ def _accelerated_class(original: type[nn.Module]) -> type[Accelerated]:
     return type(original.__name__, (Accelerated, original), members)
 
 
-def new_layer(original: type[nn.Module]) -> Accelerated:
+def new_layer(original: type) -> Accelerated:
     """Pickles name this function."""
     return object.__new__(_accelerated_class(original))
 
 
 def wrap(layer: nn.Module, plan: Plan) -> None:
     restore(layer)
-    layer.__class__ = _accelerated_class(type(layer))
+    layer.__class__ = _accelerated_class(cast(type, type(layer)))
     vars(layer)["_hcapsnet_plan"] = plan
 
 

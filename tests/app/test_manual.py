@@ -71,7 +71,8 @@ def test_each_migration_recipe_has_a_test_that_supplies_the_old_layer():
     sources = [path.read_text(encoding="utf-8") for path in (ROOT / "tests/library").rglob("test_*.py")]
     tests = "".join(source for source in sources if "run_guide(" in source)
     headings = re.findall(r"^##+ (.*)", prose(MIGRATION), re.MULTILINE)
-    recipes = [heading for heading in headings if python_blocks(MIGRATION, heading)]
+    imports = python_blocks(MIGRATION)[:1]
+    recipes = [heading for heading in headings if python_blocks(MIGRATION, heading) not in ([], imports)]
     assert recipes and [recipe for recipe in recipes if f'"{recipe.split("/")[0]}' not in tests] == []
 
 
