@@ -25,7 +25,7 @@ def run(tmp_path):
         ".venv/bin/pip": f'if [ -d "$2" ]; then echo build {VARIABLES}; else echo "$2"; fi >>{log}',
         "bin/nvidia-smi": '[ -n "$GPUS" ] || { echo "No devices were found"; exit 6; }; printf "%s\\n" $GPUS',
         ".venv/bin/python": '[ -z "$NO_COMPILER" ]',
-        **{f".venv/bin/{name}": "" for name in ("hcapsnet", "pytest", "ruff")},
+        **{f".venv/bin/{name}": "" for name in ("hcapsnet", "pytest", "ruff", "sphinx-build")},
     }
     for name, text in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
@@ -53,6 +53,7 @@ def run(tmp_path):
         ("hcapsnet reproduce accuracy --datasets cifar10", False, "backbones"),
         ("pytest", True, "test"),
         ("python benchmarks/gpu_check.py", True, "test"),
+        ("sphinx-build -c docs . build/site", False, "docs"),
         ("ruff check examples/capsnet.py", False, "test lint"),
     ],
 )

@@ -99,7 +99,8 @@ def test_wide_inputs_that_were_regrouped_from_several_capsules():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "std"), [((1152, 8, 32, 16), 0.2951037), ((32, 16, 32, 16), 1.0970204), ((32, 16, 10, 16), 0.5471147)]
+    ("sizes", "std"),
+    [((1152, 8, 32, 16), 0.2951037), ((32, 16, 32, 16), 1.0970204), ((32, 16, 10, 16), 0.5471147)],
 )
 def test_the_layers_of_the_stacked_recipes_start_as_they_did(sizes, std):
     weight = ext.RoutingCapsules(*sizes).weight

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 import torch
+from manual import text_of
 
 import hcapsnet_ext as ext
 from hcapsnet_ext import plans
@@ -47,3 +48,8 @@ def test_every_argument_and_the_result_are_described(name):
     described = re.findall(r"^    \**(\w+): ", arguments, re.MULTILINE)
     assert described == [argument for argument in signature.parameters if argument != "self"]
     assert is_layer(value) or ("Returns:" in text and signature.return_annotation is not Any)
+
+
+def test_the_reference_page_lists_every_public_name():
+    listed = re.findall(r"^\.\. auto\w+:: (?:[\w.]+\.)?(\w+)", text_of("library.rst"), re.MULTILINE)
+    assert set(PUBLIC) - set(listed) == {"reference"}

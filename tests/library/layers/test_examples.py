@@ -63,3 +63,20 @@ def test_hd_capsnet_learns_every_level():
     arguments = "--width 4 --steps 80 --batch-size 16 --test-limit 200"
     coarse, middle, fine = runpy.run_path(str(EXAMPLES / "hd_capsnet.py"))["main"](arguments.split())
     assert coarse > 0.9 and middle > 0.6 and fine > 0.35
+
+
+@needs_images
+def test_two_items_scores_every_head_on_every_kind_of_image():
+    example = runpy.run_path(str(EXAMPLES / "two_items.py"))
+    results = example["main"](["--seeds=1", "--train-limit=3200", "--test-limit=100"])
+    assert [tuple(scores.shape) for scores in results.values()] == [(3, 1)] * 4
+    assert results["capsules, three iterations"][0] > 30
+
+    images, pairs = example["scenes"](load_dataset("fashion-mnist", DataOptions(test_limit=50)).test)[
+        "side by side"
+    ]
+    assert images.shape[1:] == (1, 28, 56) and (pairs[:, 0] != pairs[:, 1]).all()
+    both, one = torch.zeros(2, len(pairs), 10)
+    both.scatter_(1, pairs, 1)
+    one.copy_(both).scatter_(1, pairs[:, :1], -1)
+    assert [example["accuracy"](torch.nn.Identity(), scores, pairs) for scores in (both, one)] == [100, 0]
