@@ -195,13 +195,16 @@ class DenseSweep {
   void agree(const Task& task, const Piece& piece, const T* weights, const Range* waiting,
              Lookahead& ahead) const {
     with_products<T, Width>(problem_.in_dim, problem_.out_dim, [&](auto products) {
-      waiting ? each_vote<true>(products, task, piece, weights, *waiting, ahead)
-              : each_vote<false>(products, task, piece, weights, piece.group, ahead);
+      if (!waiting) {
+        return each_vote<false, false>(products, task, piece, weights, piece.group, ahead);
+      }
+      waiting->size() > 0 ? each_vote<true, true>(products, task, piece, weights, *waiting, ahead)
+                          : each_vote<true, false>(products, task, piece, weights, *waiting, ahead);
     });
   }
 
   // The cache of votes is [tile][j][i][e].
-  template <bool KeepsVotes, class Products>
+  template <bool KeepsVotes, bool AddsWaiting, class Products>
   HCAPS_NOINLINE void each_vote(const Products products, const Task& task, const Piece piece,
                                 const T* weights, Range waiting, Lookahead& ahead) const {
     const Index outputs = problem_.outputs, count = piece.group.size(), size = products.out_dim() * Width;
@@ -215,9 +218,8 @@ class DenseSweep {
       const Index lead = tiling_.lead(j, products.matrix_size());
       for (Index i = 0; i < count; i++) {
         const Index pair = i * outputs + j;
-        const bool adds = KeepsVotes && waiting.size() > 0;
         V logit[Width] = {}, factor[Width] = {}, *votes = cache + i * size;
-        for (int part = 0; adds && part < Width; part++) {
+        for (int part = 0; AddsWaiting && part < Width; part++) {
           factor[part] = factors[pair * Width + part];
         }
         ahead.step();
@@ -230,7 +232,7 @@ class DenseSweep {
               }
             },
             [&](int e, int part) HCAPS_LAMBDA {
-              if (adds) {
+              if (AddsWaiting) {
                 sums[e * Width + part] += factor[part] * votes[e * Width + part];
               }
             });
@@ -238,7 +240,7 @@ class DenseSweep {
           logits[pair * Width + part] = logit[part];
         }
       }
-      if (KeepsVotes && count < waiting.size()) {
+      if (AddsWaiting && count < waiting.size()) {
         products.template combine<true>(
             sums, waiting.size() - count,
             [&](int i, int part) HCAPS_LAMBDA { return factors[((count + i) * outputs + j) * Width + part]; },

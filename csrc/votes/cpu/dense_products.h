@@ -19,6 +19,8 @@ class DenseProducts {
   // The samples that share a d in the weight's gradient, as one number.
   static constexpr bool kInPairs = kSide < kLanes<T>;
   using Unit = std::conditional_t<kInPairs, std::uint64_t, T>;
+  // Eight floats: pairs of samples fill two vectors, so that each broadcast feeds two multiply-adds.
+  static constexpr bool kInSplitPairs = sizeof(T) == 4 && kLanes<T> == 8;
 
  public:
   DenseProducts(int in_dim, int out_dim) : in_dim_(in_dim), out_dim_(out_dim) {}
@@ -112,6 +114,11 @@ class DenseProducts {
   HCAPS_INLINE void turn(V* turned, const V* u) const {
     for (int first = 0; first < in_dim(); first += kSide) {
       for (int part = 0; part < Width; part++) {
+        if constexpr (kInSplitPairs) {
+          turn_split_pairs(turned, u + first * Width + part, in_dim() - first);
+          turned += kSide;
+          continue;
+        }
         Vector<Unit> square[kSide];
         HCAPS_UNROLL
         for (int d = 0; d < kSide; d++) {
@@ -135,10 +142,17 @@ class DenseProducts {
       store_vector(target, adds ? value + load_vector<decltype(value)>(target) : value);
     };
     for (int d = 0; d < pitch; d += kSide, turned += kSide * Width) {
+      if constexpr (kInSplitPairs) {
+        sum_split_pairs(grad_vote, turned, [&](V value, int e) HCAPS_LAMBDA {
+          prefetch(grad_matrix + lead + d * out_dim() + e * kSide);
+          put(grad_matrix + e * pitch + d, value);
+        });
+        continue;
+      }
       in_blocks<(kInPairs && FixedOut ? 16 : 8)>(out_dim(), [&](auto rows, int first) HCAPS_LAMBDA {
         V block[rows][1] = {};
         const char* units = reinterpret_cast<const char*>(grad_vote + first * Width);
-        in_steps(kSide * Width, [&](int n, int) HCAPS_LAMBDA {
+        in_steps<4>(kSide * Width, [&](int n, int) HCAPS_LAMBDA {
           each(block, [&](V& value, int row, int) HCAPS_LAMBDA {
             value += (V)splat(load_vector<Unit>(units + row * kTile * sizeof(T))) * turned[n];
           });
@@ -173,13 +187,52 @@ class DenseProducts {
   // Eight sums in flight keep two multiply-add units busy; AVX-512 has the registers for sixteen.
   static constexpr int kRows = kVectorBytes == 64 ? 8 : 8 / Width;
 
+  // Two vectors for each pair of samples. The first holds d = 0, 1, 4, 5 and the second 2, 3, 6, 7, which is
+  // the order that sum_near undoes. `u` has `count` more rows.
+  HCAPS_INLINE static void turn_split_pairs(V* turned, const V* u, int count) {
+    for (int half = 0; half < 2; half++) {
+      Vector<std::uint64_t> square[4];
+      HCAPS_UNROLL
+      for (int n = 0; n < 4; n++) {
+        const int d = n / 2 * 4 + n % 2 + 2 * half;
+        square[n] = (Vector<std::uint64_t>)(d < count ? u[d * Width] : V{});
+      }
+      transpose(square);
+      HCAPS_UNROLL
+      for (int pair = 0; pair < 4; pair++) {
+        turned[2 * pair + half] = (V)square[pair];
+      }
+    }
+  }
+
+  // take(sums, e) for each sums[d] = sum over the tile of grad_vote[e] u[d], for eight values of d
+  template <class Take>
+  HCAPS_INLINE void sum_split_pairs(const V* grad_vote, const V* turned, const Take& take) const {
+    in_blocks<4>(out_dim(), [&](auto rows, int first) HCAPS_LAMBDA {
+      V block[rows][2] = {};
+      const T* pairs = reinterpret_cast<const T*>(grad_vote + first * Width);
+      const V* inputs = as_base(turned);
+      in_steps<4>(kTile / 2, [&](int pair, int) HCAPS_LAMBDA {
+        each(block, [&](V& value, int row, int half) HCAPS_LAMBDA {
+          value += (V)splat(load_vector<std::uint64_t>(pairs + row * kTile)) * inputs[2 * pair + half];
+        });
+        pairs += 2;
+      });
+      each(block, [&](V value, int row, int half) HCAPS_LAMBDA {
+        if (half == 0) {
+          take(sum_near(value, block[row][1], std::make_integer_sequence<int, kLanes<T>>{}), first + row);
+        }
+      });
+    });
+  }
+
   // block[row] += sum over steps of weights[row, step] rows[step], with a call of beside(step) in each.
   // As many numbers as it reads are fetched from `later` on.
   template <int Rows, class Beside>
   HCAPS_INLINE static void multiply_add(V (&block)[Rows][Width], const T* weights, Index row_stride,
                                         Index step_stride, const V* rows, int steps, const T* later,
                                         const Beside& beside) {
-    in_steps(steps, [&](int step, int unrolled) HCAPS_LAMBDA {
+    in_steps<(kVectorBytes == 32 ? 8 : 4)>(steps, [&](int step, int unrolled) HCAPS_LAMBDA {
       if (unrolled * Rows * sizeof(T) % 64 == 0) {
         prefetch(later + step * Rows);
       }
@@ -192,9 +245,9 @@ class DenseProducts {
   }
 
   // body(step, its place among those unrolled). Narrow vectors make short steps, which are worth unrolling.
-  template <class Body>
+  template <int Unrolled, class Body>
   HCAPS_INLINE static void in_steps(int steps, const Body& body) {
-    constexpr int kAtOnce = kVectorBytes < 64 && FixedIn ? 4 : 1;
+    constexpr int kAtOnce = kVectorBytes < 64 && FixedIn ? Unrolled : 1;
     _Pragma("GCC unroll 1") for (int start = 0; start < steps; start += kAtOnce) {
       HCAPS_UNROLL
       for (int step = 0; step < kAtOnce; step++) {
