@@ -3,7 +3,7 @@
     python examples/hd_capsnet.py --width 8 --steps 300  # a narrow one, for a CPU
 
 Each level routes the primary capsules together with the outputs of the level above. The loss is the sum of
-the levels' margin losses; the paper also weights the levels, and penalises answers that contradict each other.
+the levels' margin losses; the paper also weights the levels, and penalises contradictory answers.
 """
 
 import argparse
