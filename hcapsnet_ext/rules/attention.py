@@ -1,5 +1,6 @@
 """Self-attention routing: Mazzia, Salvetti and Chiaberge, "Efficient-CapsNet" (2021)."""
 
+import math
 from typing import Any, Literal, overload
 
 from torch import Tensor
@@ -17,7 +18,9 @@ from hcapsnet_ext.runtime.tracing import fx_leaf
 @in_full_precision
 def _route(u: Tensor, weight: Tensor, bias: Tensor, *, return_coupling: bool) -> Any:
     votes = votes_of(u, weight)
-    c = softmax_coupling(votes.agreement(votes.total() * weight.shape[2] ** -0.5)) + bias
+    # An infinite total could give logits of -inf, which the softmax would take for a mask.
+    total = votes.total().nan_to_num(math.nan, math.nan, math.nan)
+    c = softmax_coupling(votes.agreement(total * weight.shape[2] ** -0.5)) + bias
     v = squash(votes.transform(c), activation="exponential", eps=0)
     return (v, c) if return_coupling else v
 

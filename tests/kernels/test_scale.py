@@ -1,6 +1,7 @@
 """Real sizes, memory, and the limits of grids and indices."""
 
 import os
+from types import SimpleNamespace
 
 import host_shim
 import pytest
@@ -39,7 +40,11 @@ def planned_bytes(monkeypatch, sizes, iterations, form="dense"):
     requests, route_cuda = [], host_shim.module().route_cuda
 
     def record(kernel, problem, device, allocate):
-        route_cuda(problem, 0, 0, lambda size: requests.append(problem.state_bytes + size) or 1 << 40)
+        def allocate_nothing(size):
+            requests.append(problem.state_bytes + size)
+            return SimpleNamespace(data_ptr=lambda: 1 << 40)
+
+        route_cuda(problem, 0, 0, allocate_nothing)
 
     monkeypatch.setattr(binary, "run", record)
     batch, inputs, in_dim, outputs, out_dim = sizes
@@ -59,7 +64,9 @@ def planned_bytes(monkeypatch, sizes, iterations, form="dense"):
     "sizes", [(260_000, 8, 8, 8, 16), (1, 300_000, 8, 2, 16), (2, 2, 8, 300_000, 16)], ids=str
 )
 def test_no_grid_limit_is_exceeded(monkeypatch, sizes, form):
-    assert planned_bytes(monkeypatch, sizes, 3, form) > 0
+    planned_bytes(
+        monkeypatch, sizes, 3, form
+    )  # asserts that both passes launch; the shim refuses a large grid
 
 
 LISTED = [

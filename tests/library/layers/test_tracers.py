@@ -89,6 +89,8 @@ def test_pickle(name):
 @pytest.mark.parametrize("name", [*OF_OTHER_RULES, "loss"])
 def test_compile_makes_one_graph_for_every_batch(name):
     _, model, inputs = build(name)
+    # An eager call on few samples stores its votes, and so sums in another order.
+    model, inputs = model.double(), [x.double() if x.is_floating_point() else x for x in inputs]
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for copies, stance in ((5, "default"), (6, "fail_on_recompile")):
