@@ -15,13 +15,13 @@ class Squash:
     """A squash of s [..., J, E] along other axes than E, or with its epsilon in another place.
 
     Args:
-        over: the axes of a vector: "E", "J", "JE", or "" to squash each number alone.
-        k: the constant in q / (k + q) · s / √q, where q = |s|².
-        eps: a small number that is added at ``eps_at``.
+        over: The axes of a vector: "E", "J", "JE", or "" to squash each number alone.
+        k: The constant in q / (k + q) · s / √q, where q is a vector's squared length.
+        eps: A small number that is added at ``eps_at``.
         eps_at: "root" for √(q + eps), "length" for √q + eps, "denominator" for (k + q) √q + eps, "square"
             for q + eps throughout, or "numerator" for √(q + eps) / (k + q) · s.
 
-    Example:
+    Examples:
         >>> Squash(over="")(torch.ones(1, 2))
         tensor([[0.5000, 0.5000]])
     """

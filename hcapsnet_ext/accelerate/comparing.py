@@ -27,20 +27,20 @@ def compare(old: nn.Module, new: nn.Module, /, *example_args: Any, **example_kwa
     1e-5 of its largest number.
 
     Args:
-        old: the original layer or model.
-        new: its port, which takes the same arguments. Its parameters must hold the numbers of ``old``'s,
+        old: The original layer or model.
+        new: Its port, which takes the same arguments. Its parameters must hold the numbers of ``old``'s,
             in any layout and under any names, as they do after `from_weight`.
-        example_args: the positional arguments of one call.
-        example_kwargs: the keyword arguments of that call.
+        example_args: The positional arguments of one call.
+        example_kwargs: The keyword arguments of that call.
 
     Returns:
         The largest relative difference that was found.
 
     Raises:
-        AssertionError: with the largest difference and where it arose, if the modules differ.
-        ValueError: if ``old`` cannot run the example.
+        AssertionError: If the modules differ, with the largest difference and where it arose.
+        ValueError: If ``old`` cannot run the example.
 
-    Example:
+    Examples:
         >>> from hcapsnet_ext import RoutingCapsules
         >>> old = RoutingCapsules(6, 4, 3, 5)
         >>> new = RoutingCapsules.from_weight(old.weight.mT, "I J D E")

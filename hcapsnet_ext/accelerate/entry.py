@@ -8,14 +8,15 @@ from torch import nn
 
 from hcapsnet_ext.accelerate import isolation
 from hcapsnet_ext.accelerate.checking import Mismatch, check_in_own_dtypes
-from hcapsnet_ext.accelerate.finding import Call, find_candidates
+from hcapsnet_ext.accelerate.finding import Call, find_candidates, find_parts
+from hcapsnet_ext.accelerate.hosting import host
 from hcapsnet_ext.accelerate.probing import Probe, Refusal, bare_copy, probes_of, refuse_unless_replaceable
 from hcapsnet_ext.accelerate.report import Replacement, Report, description_of, equivalent_call
 from hcapsnet_ext.accelerate.rule import Rule
 from hcapsnet_ext.accelerate.search import search
-from hcapsnet_ext.accelerate.settings import Reach, is_plain
+from hcapsnet_ext.accelerate.settings import Reach, Setting, is_plain
 from hcapsnet_ext.accelerate.timing import seconds_per_step
-from hcapsnet_ext.accelerate.wrapping import Accelerated, Case, Plan, kind_of, wrap
+from hcapsnet_ext.accelerate.wrapping import Case, Plan, has_hooks, kind_of, wrap
 from hcapsnet_ext.layers.routed import RoutedLayer
 
 _MODES = {True: "in training", False: "in evaluation"}
@@ -27,20 +28,21 @@ def accelerate(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -
     A layer is replaced only if one of the library's routings gives the same outputs and gradients, with
     random weights of several sizes, in training and in evaluation. The layer keeps its parameters, their
     names and the shapes of its results, so checkpoints and optimisers go on working. A later call that the
-    check did not cover runs the layer's own code, with a `SlowPathWarning`.
+    check did not cover runs the layer's own code, with a `SlowPathWarning`. If a layer cannot be
+    replaced whole, a method or a function in which it routes is replaced for that layer alone.
 
     Args:
-        model: any module, which may itself be the routing layer.
-        example_args: the positional arguments of one call of the model, which a copy of the model runs.
-        example_kwargs: the keyword arguments of that call.
+        model: Any module, which may itself be the routing layer.
+        example_args: The positional arguments of one call of the model, which a copy of the model runs.
+        example_kwargs: The keyword arguments of that call.
 
     Returns:
         A `Report` of the layers that were replaced, with their times, and of those that were left.
 
     Raises:
-        ValueError: if the model cannot run the example, or has no routing. The model is then unchanged.
+        ValueError: If the model cannot run the example, or has no routing. The model is then unchanged.
 
-    Example:
+    Examples:
         >>> import torch
         >>> class Capsules(torch.nn.Module):
         ...     def __init__(self):
@@ -70,39 +72,71 @@ def accelerate(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -
                 continue
             layer = model.get_submodule(name)
             try:
-                plan = _plan_for(layer, candidate.calls, candidate.convolves)
+                earlier = getattr(layer, "_hcapsnet_plan", None)
+                plan = _plan_for(layer, candidate.calls, candidate.convolves, earlier)
             except Refusal as refusal:
                 if candidate.looks_like_routing:
                     reasons[name] = str(refusal)
             else:
                 plans[name], replaced[name] = plan, _replacement(layer, plan, candidate.calls)
-    # A module that only holds a routing layer needs no line of its own.
-    left = {
-        name: reason
-        for name, reason in reasons.items()
-        if not any(_is_inside(inner, name) for inner in (*plans, *reasons))
-    }
+        # A module that only holds a routing layer needs no line of its own.
+        left = {
+            name: reason
+            for name, reason in reasons.items()
+            if not any(_is_inside(inner, name) for inner in (*plans, *reasons))
+        }
+        hosts = {}
+        for name in list(left):
+            layer = model.get_submodule(name)
+            if found := _plans_for_parts(name, layer, candidates[name].calls, Report(replaced, left)):
+                hosts[name] = getattr(layer, "_hcapsnet_parts", {}) | found
+                del left[name]
     for name, module in model.named_modules():
         if isinstance(module, RoutedLayer):
             left = {outer: reason for outer, reason in left.items() if not _is_inside(name, outer)}
             left[name] = "it already runs on the kernels"
-    if not plans and not left:
+    if not replaced and not left:
         raise ValueError(
             f"found no routing in {type(model).__name__}: no module that the example inputs reach "
             "takes both a softmax and the lengths of vectors"
         )
     for name, plan in plans.items():
         wrap(model.get_submodule(name), plan)
+    for name, parts in hosts.items():
+        host(model.get_submodule(name), parts)
     return Report(replaced, left)
+
+
+def _plans_for_parts(name: str, layer: nn.Module, calls: list[Call], report: Report) -> dict[Setting, Plan]:
+    """Searches the methods and functions of a layer that cannot be replaced whole, and adds to the report."""
+    plans: dict[Setting, Plan] = {}
+    bare = bare_copy(layer, isolation.copy_of)
+    original = type(bare)
+    if nn.utils.parametrize.is_parametrized(layer):
+        return plans
+    for at, part in find_parts(bare, calls).items():
+        if part.callers.isdisjoint(plans):
+            key = f"{name}.{at.path}".lstrip(".")
+            try:
+                # The part's copy of the layer has lost its hooks.
+                if isinstance(part.module, original) and any(map(has_hooks, list(layer.modules())[1:])):
+                    raise Refusal("a submodule has a hook, which might no longer be called")
+                earlier = getattr(layer, "_hcapsnet_parts", {}).get(at)
+                plans[at] = _plan_for(part.module, part.calls + part.other_calls, part.convolves, earlier)
+            except Refusal as refusal:
+                report.left[key] = str(refusal)
+            else:
+                report.replaced[key] = _replacement(part.module, plans[at], part.calls)
+    return plans
 
 
 def _is_inside(name: str, outer: str) -> bool:
     return name != outer and (not outer or name.startswith(f"{outer}."))
 
 
-def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool) -> Plan:
+def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool, earlier: Plan | None) -> Plan:
     if convolves:
-        raise Refusal("it also convolves or takes windows; only routing in a module of its own is replaced")
+        raise Refusal("it also convolves or takes windows; move the routing into a function of its own")
     refuse_unless_replaceable(layer, calls)
     bare = bare_copy(layer, isolation.copy_of)
     parameters = inspect.signature(bare.forward).parameters.values()
@@ -119,8 +153,8 @@ def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool) -> Plan:
                 # Copies were checked, and the layer itself may hold something that copying changes.
                 if training == layer.training and cases[-1].objection(bare, defaults | call.arguments):
                     raise Refusal("it holds a value that changes when it is copied")
-    if isinstance(layer, Accelerated):
-        cases += [case for case in layer._hcapsnet_plan.cases if case not in cases]
+    if earlier:
+        cases += [case for case in earlier.cases if case not in cases]
     longest = max(calls, key=lambda call: call.positional)
     names = max(Call.names_of(bare), tuple(longest.arguments)[: longest.positional], key=len)
     return Plan(names, defaults, Reach(bare).fingerprint(), tuple(cases))

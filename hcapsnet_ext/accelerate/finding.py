@@ -1,9 +1,10 @@
 """Runs a copy of the model once, to find the modules that may route and the arguments that they get."""
 
+import contextlib
 import inspect
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hcapsnet_ext.accelerate.isolation import cloned, copy_of
+from hcapsnet_ext.accelerate.isolation import cloned, copy_of, map_tensors
 from hcapsnet_ext.accelerate.operations import name_of
+from hcapsnet_ext.accelerate.parts import as_module, calling, members_with, named_like, parts_of
+from hcapsnet_ext.accelerate.settings import Reach, Setting
 from hcapsnet_ext.accelerate.wrapping import restore
 
 COUPLINGS = ("softmax", "log_softmax", "exp", "sigmoid")
@@ -47,6 +50,11 @@ class Candidate:
     class_name: str
     calls: list[Call] = field(default_factory=list)
     operations: Counter[str] = field(default_factory=Counter)  # of one call, with its submodules'
+
+    def add(self, call: Call, names: list[str]) -> None:
+        if any(name in COUPLINGS for name in names):
+            self.operations |= Counter(names)
+            self.calls.append(call)
 
     @property
     def looks_like_routing(self) -> bool:
@@ -86,10 +94,7 @@ def find_candidates(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
         def recording(*args: Any, **kwargs: Any) -> Any:
             given, start = cloned((args, kwargs)), len(recorder.names)
             result = forward(*args, **kwargs)
-            operations = Counter(recorder.names[start:])
-            if any(operations[coupling] for coupling in COUPLINGS):
-                candidate.operations |= operations
-                candidate.calls.append(Call.of(module, *given))
+            candidate.add(Call.of(module, *given), recorder.names[start:])
             return result
 
         recording.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
@@ -111,3 +116,59 @@ def find_candidates(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
         for name, candidate in found.items()
         if candidate.calls and (candidate.takes_lengths or candidate.looks_like_routing)
     }
+
+
+@dataclass
+class Part(Candidate):
+    """A method or a function that a layer calls."""
+
+    module: nn.Module = field(default_factory=nn.Module)  # whose `forward` it is
+    callers: set[Setting] = field(default_factory=set)
+    other_calls: list[Call] = field(default_factory=list)  # in the mode that the layer is not in
+
+
+def find_parts(layer: nn.Module, calls: list[Call]) -> dict[Setting, Part]:
+    """The parts that look like routing, each before those that it calls. This changes the layer."""
+    original, recorder, training = type(layer), _Names(), layer.training
+    found: dict[Setting, Part] = {}
+    running: list[Setting] = []
+    replacements: dict[Setting, Callable] = {}
+    # A method whose function is replaced reads a copy of its globals, which an assignment would miss.
+    keeps_globals = Reach(layer).assigns_globals()
+    members = {at: member for at, member in parts_of(original).items() if not (at.module and keeps_globals)}
+
+    def watching(at: Setting, member: Any) -> Callable:
+        is_static = isinstance(member, staticmethod)
+
+        def recording(*args: Any, **kwargs: Any) -> Any:
+            if at not in found:
+                module = copy_of(as_module(layer, original, at)).train(training)
+                found[at] = Part(at.path, module=module, callers=set(running))
+            given = map_tensors(_telling_copy, (args if is_static else args[1:], kwargs))
+            call, start = Call.of(found[at].module, *given), len(recorder.names)
+            running.append(at)
+            result = (member.__func__ if is_static else calling(member, replacements))(*args, **kwargs)
+            running.pop()
+            found[at].callers &= set(running)
+            if layer.training == training:
+                found[at].add(call, recorder.names[start:])
+            else:
+                found[at].other_calls.append(call)
+            return result
+
+        return named_like(member.__func__ if is_static else member, recording)
+
+    replacements |= {at: watching(at, member) for at, member in members.items()}
+    # A call that fails, as batch normalisation does on one sample in training, is simply not checked.
+    with contextlib.suppress(Exception), torch.no_grad(), recorder:
+        layer.__class__ = type(original.__name__, (original,), members_with(original, replacements))
+        for mode in (training, not training):
+            for call in calls:
+                Call(cloned(call.arguments), call.positional).run(layer.train(mode).forward)
+    return {at: part for at, part in found.items() if part.looks_like_routing}
+
+
+def _telling_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Logits and biases often start as zeros, which a probe would take for a mask."""
+    is_blank = tensor.is_floating_point() and not tensor.any()
+    return torch.randn_like(tensor) if is_blank else tensor.detach().clone()

@@ -59,10 +59,10 @@ def placements(probe: Probe) -> Iterator[Rule]:
 def _labelled(shape: torch.Size, others: list[str], ordered: bool) -> Iterator[Layout]:
     """Layouts with ``others`` on any axes, the batch on one axis or the leading ones, and I on the rest."""
     axes = [axis for axis, length in enumerate(shape) if length > 1]
-    batches = dict.fromkeys(
-        [tuple(axes[:1]), (), *((axis,) for axis in axes), tuple(axes[:2]), tuple(axes[:3])]
-    )
-    for batch in batches:
+    batches = [tuple(axes[:1]), (), *((axis,) for axis in axes), tuple(axes[:2]), tuple(axes[:3])]
+    if len(others) == 2 and len(axes) > 4:  # A convolution leaves its positions after the votes' axes.
+        batches.insert(0, (axes[0], *axes[4:6]))
+    for batch in dict.fromkeys(batches):
         rest = [axis for axis in axes if axis not in batch]
         for places in itertools.permutations(rest[::-1], len(others)):
             groups = dict.fromkeys(rest, "?") | dict(zip(places, others, strict=True))

@@ -18,11 +18,12 @@ class Replacement:
     """What one layer was found to be.
 
     Args:
-        description: the routing, its sizes, and the layouts of the layer's arguments and results.
-        call: the equivalent `from_weight` call, in which ``layer`` is the replaced layer.
-        other_calls: further calls, if the layer routes differently at times. Each key says when, such as
+        description: The routing, its sizes, and the layouts of the layer's arguments and results.
+        call: The equivalent `from_weight` call, in which ``layer`` is the replaced layer.
+        other_calls: Further calls, if the layer routes differently at times. Each key says when, such as
             "in evaluation".
-        seconds_before, seconds_after: the time of the layer's forward and backward pass on the example.
+        seconds_before: The time of the layer's own forward and backward pass on the example.
+        seconds_after: That time on the kernels.
     """
 
     description: str
@@ -47,8 +48,9 @@ class Report:
     """The result of `accelerate`. Printing it gives a few lines for each layer.
 
     Args:
-        replaced: a `Replacement` for each submodule's name. The model itself has the name "".
-        left: the reason, for each submodule that looks like routing but was not replaced.
+        replaced: A `Replacement` for each submodule's name. The model itself has the name "", and a
+            method or a function has its own name after its module's.
+        left: The reason, for each submodule that looks like routing but was not replaced.
     """
 
     replaced: dict[str, Replacement] = field(default_factory=dict)

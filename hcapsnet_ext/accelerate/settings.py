@@ -1,6 +1,7 @@
 """Finds the attributes and global variables that a layer's code names, so that a change is noticed."""
 
 import contextlib
+import dis
 import enum
 import functools
 import hashlib
@@ -70,7 +71,7 @@ def _is_code(value: Any) -> bool:
     return callable(value) and not isinstance(value, nn.Module | MethodType)
 
 
-def _is_library(name: str | None) -> bool:
+def is_library(name: str | None) -> bool:
     return (name or "").split(".")[0] in _LIBRARIES
 
 
@@ -89,6 +90,13 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
+def global_names(function: FunctionType, *actions: str) -> set[str]:
+    """The globals that a function's code would "LOAD", "STORE" or "DELETE"."""
+    opnames = {f"{action}_GLOBAL" for action in actions} | ({"LOAD_NAME"} if "LOAD" in actions else set())
+    steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
+    return {step.argval for step in steps if step.opname in opnames}
+
+
 class Reach:
     """The values and functions that a layer's `forward` can reach by name. It errs towards too many."""
 
@@ -96,7 +104,8 @@ class Reach:
         self.settings: dict[Setting, Any] = {}
         self.callables: dict[Setting, Any] = {}
         self._functions: dict[FunctionType, None] = {}
-        self._names, self._optional = {"forward", "training"}, set[str]()
+        entry = getattr(layer, "_hcapsnet_entry", "forward")  # A method may be checked in its place.
+        self._names, self._optional = {entry, "training"}, set[str]()
         known = None
         while known != (known := (len(self._names), len(self._functions))):
             self._visit_members(layer, Setting("", ""), 0)
@@ -109,7 +118,7 @@ class Reach:
             repr((code.co_code, code.co_names, [value for value in code.co_consts if is_plain(value)]))
             + repr([value for value in function.__defaults__ or () if is_plain(value)])
             for function in self._functions
-            if not _is_library(function.__globals__.get("__name__"))
+            if not is_library(function.__globals__.get("__name__"))
             for code in _nested(function.__code__)
         ]
         return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()
@@ -119,10 +128,17 @@ class Reach:
         return [
             name
             for function in self._functions
-            if not _is_library(function.__globals__.get("__name__"))
+            if not is_library(function.__globals__.get("__name__"))
             for name, value in _closure_of(function).items()
             if not isinstance(value, (*_PLAIN, *_CODE, ModuleType, torch.device))
         ]
+
+    def assigns_globals(self) -> bool:
+        return any(
+            global_names(function, "STORE", "DELETE")
+            for function in self._functions
+            if not is_library(function.__globals__.get("__name__"))
+        )
 
     def _add_function(self, function: Any) -> None:
         if isinstance(function, functools.partial):
@@ -132,7 +148,7 @@ class Reach:
             return
         self._functions[function] = None
         self._add_function(getattr(function, "__wrapped__", None))
-        if _is_library(function.__globals__.get("__name__")) and function.__name__ != "forward":
+        if is_library(function.__globals__.get("__name__")) and function.__name__ != "forward":
             return
         if function.__globals__.get("__name__", "").startswith(__package__):
             return
@@ -147,7 +163,7 @@ class Reach:
 
     def _visit_globals(self, function: FunctionType) -> None:
         module = function.__globals__.get("__name__", "")
-        if _is_library(module):
+        if is_library(module):
             return
         for name in {name for code in _nested(function.__code__) for name in code.co_names}:
             if name in function.__globals__:
@@ -156,7 +172,7 @@ class Reach:
     def _visit_members(self, owner: Any, at: Setting, depth: int) -> None:
         is_module = isinstance(owner, nn.Module)
         children = dict(owner.named_children()) if is_module else {}
-        for name in sorted(self._names | set(children)):
+        for name in sorted(self._names | set(children) | ({"forward"} if at.path else set())):
             if name.startswith("__") or (is_module and name != "forward" and hasattr(nn.Module, name)):
                 continue
             for base in type(owner).__mro__:
@@ -181,7 +197,7 @@ class Reach:
             or inspect.isroutine(value)
         ):
             return
-        is_foreign = isinstance(value, ModuleType) and _is_library(value.__name__)
-        is_foreign |= isinstance(value, type) and _is_library(value.__module__)
+        is_foreign = isinstance(value, ModuleType) and is_library(value.__name__)
+        is_foreign |= isinstance(value, type) and is_library(value.__module__)
         if depth <= _DEEPEST and not is_foreign and type(value) is not dict:
             self._visit_members(value, at, depth)

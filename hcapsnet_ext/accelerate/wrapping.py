@@ -73,6 +73,32 @@ class Plan:
     fingerprint: str
     cases: tuple[Case, ...]
 
+    def arguments_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
+
+    def rule_for(self, layer: nn.Module, arguments: Mapping[str, Any], positional: int) -> Rule | str:
+        """The rule that was checked for a call, or why there is none."""
+        if positional > len(self.names):
+            return "it has other arguments than in the example"
+        if any([has_hooks(inner) for inner in list(layer.modules())[1:]]):
+            return "one of its submodules has a hook"
+        reasons = []
+        for case in self.cases:
+            if case.training == layer.training:
+                reasons.append(case.objection(layer, arguments))
+                if not reasons[-1]:
+                    return case.rule
+        if not reasons:
+            return "its code has changed since it was saved, or the version of Python has"
+        return reasons[0]
+
+
+def warn_of_slow_path(name: str, reason: str) -> None:
+    warn_once(
+        f"{name} runs its own slow code, because {reason}. "
+        "Call accelerate again to check the layer as it is used now"
+    )
+
 
 def has_hooks(module: nn.Module) -> bool:
     return any([len(getattr(module, hooks)) > 0 for hooks in HOOKS])
@@ -86,25 +112,12 @@ class Accelerated(nn.Module):
 
     def _hcapsnet_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         plan = self._hcapsnet_plan
-        arguments = {**plan.defaults, **dict(zip(plan.names, args, strict=False)), **kwargs}
-        reason = "its code has changed since it was saved, or the version of Python has"
-        if len(args) > len(plan.names):
-            reason = "it has other arguments than in the example"
-        elif any([has_hooks(inner) for inner in list(self.modules())[1:]]):
-            reason = "one of its submodules has a hook"
-        else:
-            reasons = []
-            for case in plan.cases:
-                if case.training == self.training:
-                    reasons.append(case.objection(self, arguments))
-                    if not reasons[-1]:
-                        return case.rule(self, arguments)
-            reason = reasons[0] if reasons else reason
-        warn_once(
-            f"{type(self).__name__} runs its own slow forward, because {reason}. "
-            "Call accelerate again to check the layer as it is used now"
-        )
-        return self._hcapsnet_original.forward(self, *args, **kwargs)
+        arguments = plan.arguments_of(args, kwargs)
+        found = plan.rule_for(self, arguments, len(args))
+        if not isinstance(found, str):
+            return found(self, arguments)
+        warn_of_slow_path(type(self).__name__, found)
+        return super().forward(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class is made at run time, so pickle could not find it by name.
@@ -143,4 +156,5 @@ def restore(layer: nn.Module) -> None:
     """Give an accelerated layer its own class back."""
     if "_hcapsnet_original" in vars(type(layer)):
         layer.__class__ = vars(type(layer))["_hcapsnet_original"]
-        del vars(layer)["_hcapsnet_plan"]
+        vars(layer).pop("_hcapsnet_plan", None)
+        vars(layer).pop("_hcapsnet_parts", None)
