@@ -1,5 +1,6 @@
 """The full check of a rule against a layer, which also finds the sizes for which the rule holds."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -118,7 +119,8 @@ def checked_case(probe: Probe, rule: Rule) -> Case:
     bend = shared_by / math.sqrt(inputs * sizes["e"])
     Trial(probe, rule, sizes, None).check(rule)
     finite = [Trial(probe, rule, sizes, scale).check(rule) for scale in (0.02 * bend, bend, 30.0)]
-    with WithoutEpsilons():
+    # Inverted routing has no option for its epsilon, so the layer's must be the very same.
+    with contextlib.nullcontext() if rule.routing == "inverted" else WithoutEpsilons():
         exact = _without_epsilons(rule)
         finite += [Trial(probe, rule, sizes, scale).check(exact, tolerance=_ROUNDING) for scale in (1.0, 4.0)]
     if sum(finite) < 3:

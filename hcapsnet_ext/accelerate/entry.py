@@ -136,7 +136,7 @@ def _is_inside(name: str, outer: str) -> bool:
 
 def _plan_for(layer: nn.Module, calls: list[Call], convolves: bool, earlier: Plan | None) -> Plan:
     if convolves:
-        raise Refusal("it also convolves or takes windows; move the routing into a function of its own")
+        raise Refusal("it also convolves or takes windows, so it cannot be replaced whole")
     refuse_unless_replaceable(layer, calls)
     bare = bare_copy(layer, isolation.copy_of)
     parameters = inspect.signature(bare.forward).parameters.values()

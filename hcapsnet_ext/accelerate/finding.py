@@ -159,13 +159,20 @@ def find_parts(layer: nn.Module, calls: list[Call]) -> dict[Setting, Part]:
         return named_like(member.__func__ if is_static else member, recording)
 
     replacements |= {at: watching(at, member) for at, member in members.items()}
-    # A call that fails, as batch normalisation does on one sample in training, is simply not checked.
-    with contextlib.suppress(Exception), torch.no_grad(), recorder:
-        layer.__class__ = type(original.__name__, (original,), members_with(original, replacements))
-        for mode in (training, not training):
+
+    def run(mode: bool) -> None:
+        with torch.no_grad(), recorder:
             for call in calls:
                 Call(cloned(call.arguments), call.positional).run(layer.train(mode).forward)
-    return {at: part for at, part in found.items() if part.looks_like_routing}
+
+    try:
+        layer.__class__ = type(original.__name__, (original,), members_with(original, replacements))
+        run(training)
+    except Exception:  # The layer does not work as a subclass.
+        return {}
+    with contextlib.suppress(Exception):  # Batch normalisation, for one, cannot train on a single sample.
+        run(not training)
+    return {at: part for at, part in found.items() if part.calls and part.looks_like_routing}
 
 
 def _telling_copy(tensor: torch.Tensor) -> torch.Tensor:

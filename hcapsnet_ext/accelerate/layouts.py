@@ -1,6 +1,7 @@
 """Orders of axes. A layout has a string of letters for each axis: ("", "i", "d", "je") is [1, I, D, J·E].
 
-The batch and the input capsules may each span three axes, so each has three letters.
+The batch and the input capsules may each span three axes, so each has three letters. A weight that
+multiplies square poses has the letters p and q in place of e and d.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from torch import Tensor
 Layout = tuple[str, ...]
 Sizes = Mapping[str, int]
 BATCH, INPUTS = "abc", "ikl"
+_NAMES = dict.fromkeys(BATCH, "B") | dict.fromkeys(INPUTS, "I") | {"p": "E", "q": "D"}
 
 
 def size_of(letters: str, sizes: Sizes) -> int:
@@ -64,7 +66,7 @@ def spelled(layout: Layout) -> str:
     """A layout as `from_weight` takes it, such as "1 I D (J E)"."""
     axes = []
     for group in layout:
-        names = ["B" if letter in BATCH else "I" if letter in INPUTS else letter.upper() for letter in group]
+        names = [_NAMES.get(letter, letter.upper()) for letter in group]
         text = " ".join(dict.fromkeys(names)) or "1"
         axes.append(f"({text})" if " " in text else text)
     return " ".join(axes)

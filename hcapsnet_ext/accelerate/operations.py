@@ -24,7 +24,7 @@ def _words(text: str) -> frozenset[str]:
 ARITHMETIC = _words(
     """add sub subtract mul multiply div divide truediv true_divide neg negative reciprocal pow square sqrt
     rsqrt exp expm1 log sigmoid softmax log_softmax logsumexp sum mean norm vector_norm matmul mm bmm mv dot
-    vecdot einsum tensordot linear addmm baddbmm addcmul"""
+    vecdot einsum tensordot linear addmm baddbmm addcmul layer_norm"""
 )
 _MOVES = _words("to cuda cpu")
 _REARRANGING = _MOVES | _words(
@@ -154,7 +154,7 @@ def _by_memory(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
 
 
 def _constants(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[float, ...]:
-    if name not in ("add", "sub", "mul", "div", "truediv", "pow"):
+    if name not in ("add", "sub", "mul", "div", "truediv", "pow", "layer_norm"):
         return ()
     return tuple(float(value) for value in (*args, *kwargs.values()) if isinstance(value, int | float))
 

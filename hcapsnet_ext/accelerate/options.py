@@ -58,6 +58,11 @@ def _couplings(rule: Rule, names: Counter[str]) -> list[Options]:
 def rough_rules(rule: Rule, probe: Probe, mixes_samples: bool) -> Iterator[Rule]:
     """The choices that change the outputs a lot, with the likeliest first."""
     names = Counter(operation.name for operation in probe.operations)
+    if probe.normalises:
+        pose: Options = {"matrix_pose": True} if "p" in rule.sizes else {}
+        for iterations in _iteration_counts(names) if {"u", "gain", "shift"} <= set(rule.operands) else ():
+            yield replace(rule, routing="inverted", options={"iterations": iterations, **pose})
+        return
     activations = _activations(rule, probe, names)
     if "coupling_bias" in rule.operands:
         if set(rule.operands) == {"u", "weight", "coupling_bias"}:

@@ -1,7 +1,8 @@
 """The search's first step: which tensor plays which part, and in which layout.
 
 When all inputs but one are nearly zero, each output is a positive multiple of that input's vote, whatever the
-rule. So the signs of one call's outputs tell the layouts apart before any option is known.
+rule. So the signs of one call's outputs tell the layouts apart before any option is known. Layer
+normalisation only centres that vote and scales it.
 """
 
 import itertools
@@ -26,8 +27,11 @@ from hcapsnet_ext.accelerate.layouts import (
 )
 from hcapsnet_ext.accelerate.probing import Probe
 from hcapsnet_ext.accelerate.rule import MASKS, OUR_LAYOUTS, Operand, Result, Rule
+from hcapsnet_ext.reference.blocks import stored_votes
 
 _WEIGHT_UNITS = ((INPUTS, "j", "e", "d"), ("j", "e", "d"), (INPUTS, "e", "d"), ("e", "d"))
+_POSE_UNITS = ((INPUTS, "j", "p", "q"), ("j", "p", "q"))
+_INVERTED_UNITS = {"gain": (("e",),), "shift": (("e",),), "start": ((*BATCH, "j", "e"),)}
 _UNITS = {
     "bias": (("j", "e"), ("e",), ("j",)),
     "last_bias": (("j", "e"), ("e",), ("j",)),
@@ -104,15 +108,21 @@ def _with_weight(probe: Probe, name: str) -> Iterator[Rule]:
                 known = sizes_in(shape, layout, {"d": in_dim})
                 for outputs, out_dim in _output_sizes(probe, size_of(BATCH, known)):
                     sizes = known | {"j": outputs, "e": out_dim}
-                    found = [
-                        each for units in _WEIGHT_UNITS for each in layouts_of(weight.shape, units, sizes)
-                    ]
-                    for weight_layout in dict.fromkeys(found):
+                    for weight_layout, all_sizes in _weight_layouts(probe, weight.shape, sizes).items():
                         operands = {
                             "u": Operand("argument", name, layout),
                             "weight": Operand("attribute", weight_name, weight_layout),
                         }
-                        yield from _with_results(probe, operands, sizes)
+                        yield from _with_results(probe, operands, all_sizes)
+
+
+def _weight_layouts(probe: Probe, shape: torch.Size, sizes: dict[str, int]) -> dict[Layout, dict[str, int]]:
+    found = {each: sizes for units in _WEIGHT_UNITS for each in layouts_of(shape, units, sizes)}
+    side = math.isqrt(sizes["d"])
+    if probe.normalises and sizes["e"] == sizes["d"] == side**2:
+        sizes = sizes | {"p": side, "q": side}
+        found |= {each: sizes for units in _POSE_UNITS for each in layouts_of(shape, units, sizes)}
+    return found
 
 
 def _with_votes(probe: Probe, name: str) -> Iterator[Rule]:
@@ -135,6 +145,9 @@ def _with_right_signs(probe: Probe, rules: list[Rule]) -> Iterator[Rule]:
         ours[:, chosen] *= 1e5
         given = rearranged(ours, OUR_LAYOUTS[role], capsules.layout, sizes).contiguous()
         probe.fill({name: float(bool(weight and name == weight.name)) for name in probe.tensors})
+        if probe.normalises:  # The gain and the shift are not told apart yet, so both are one.
+            for name in probe.tensors.keys() - {weight and weight.name}:
+                probe.tensors[name].data.fill_(1)
         outputs = []
         for fill in (1, 0) if probe.masks else (0,):  # A mask may mark what is kept, or what is left out.
             others = {
@@ -152,8 +165,11 @@ def _signs_agree(probe: Probe, rule: Rule, ours: Tensor, chosen: int, outputs: l
     votes, sizes = ours[:, chosen], rule.sizes
     if weight := rule.operands.get("weight"):
         matrices = rearranged(probe.tensors[weight.name], weight.layout, OUR_LAYOUTS["weight"], sizes)
-        votes = torch.einsum("jed,bd->bje", matrices[chosen % len(matrices)], votes)
+        votes = stored_votes(votes[:, None], matrices[chosen % len(matrices)][None], matrix_pose="p" in sizes)
+        votes = votes[:, 0]
     votes = votes.expand(shape_of(OUR_LAYOUTS["v"], sizes))
+    if probe.normalises:
+        votes, outputs = votes - votes.mean(-1, keepdim=True), [output - 1 for output in outputs]
     signs = rearranged(votes, OUR_LAYOUTS["v"], rule.results[0].layout, sizes).sign()
     fitting = [output for output in outputs if output.shape == signs.shape]
     return any((output.sign() == signs).double().mean() > 0.95 for output in fitting)
@@ -161,7 +177,7 @@ def _signs_agree(probe: Probe, rule: Rule, ours: Tensor, chosen: int, outputs: l
 
 def _parts(probe: Probe, operand: Operand, shape: torch.Size, sizes: Sizes) -> Iterator[tuple[str, Operand]]:
     is_mask = operand.origin == "argument" and operand.name in probe.masks
-    for role, choices in _UNITS.items():
+    for role, choices in (_INVERTED_UNITS if probe.normalises else _UNITS).items():
         if (role in MASKS) == is_mask and (operand.origin != "randn" or role == "logits"):
             for layout in dict.fromkeys(
                 each for units in choices for each in layouts_of(shape, units, sizes)

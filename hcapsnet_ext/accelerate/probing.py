@@ -122,6 +122,11 @@ class Probe:
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise Refusal("it returns something other than a tensor, or a tuple or list of tensors")
 
+    @property
+    def normalises(self) -> bool:
+        """Whether it uses layer normalisation, as of the known routings only inverted routing does."""
+        return any(operation.name == "layer_norm" for operation in self.operations)
+
     def own_squashes(self, sizes: Sizes) -> list[OwnSquash]:
         """The layer's functions that are named as a squash, and that keep the shape of sums [B, J, E]."""
         found = []

@@ -9,8 +9,18 @@ from hcapsnet_ext.accelerate.activations import Squash
 from hcapsnet_ext.accelerate.layouts import BATCH, INPUTS, size_of, spelled
 from hcapsnet_ext.accelerate.rule import MASKS, Operand, OwnSquash, Rule
 
-_NAMES = {"dynamic": "dynamic routing", "kmeans": "k-means routing", "attention": "self-attention routing"}
-_CLASSES = {"dynamic": "RoutingCapsules", "kmeans": "KMeansCapsules", "attention": "AttentionCapsules"}
+_NAMES = {
+    "dynamic": "dynamic routing",
+    "kmeans": "k-means routing",
+    "attention": "self-attention routing",
+    "inverted": "inverted routing",
+}
+_CLASSES = {
+    "dynamic": "RoutingCapsules",
+    "kmeans": "KMeansCapsules",
+    "attention": "AttentionCapsules",
+    "inverted": "InvertedCapsules",
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ def _source(operand: Operand) -> str:
 def _is_imported(role: str, operand: Operand) -> bool:
     """Whether `from_weight` takes the tensor."""
     is_per_sample = any(letter in BATCH for letter in "".join(operand.layout))
-    return operand.origin == "attribute" and role not in (*MASKS, "last_bias") and not is_per_sample
+    return operand.origin == "attribute" and role not in (*MASKS, "last_bias", "start") and not is_per_sample
 
 
 def _shown(value: Any) -> str:
@@ -125,6 +135,7 @@ def equivalent_call(rule: Rule) -> str:
 def _hidden_sizes(rule: Rule, layout: str) -> list[str]:
     """The sizes that the weight does not show as axes of their own."""
     sizes = {"I": size_of(INPUTS, rule.sizes), **{letter.upper(): rule.sizes[letter] for letter in "jed"}}
+    sizes |= dict.fromkeys("ED", rule.sizes["p"]) if "p" in rule.sizes else {}
     hidden = [letter for group in layout.split("(")[1:] for letter in group.split(")")[0].split()[:-1]]
     return [f"{letter}={sizes[letter]}" for letter in hidden + ["J"] * ("J" not in layout)]
 
@@ -139,6 +150,6 @@ def _imported(rule: Rule) -> list[str]:
                 column = "-1, 1" if "J" in layout else "1, -1"
                 value = f"{source}.reshape({column}).expand({axes['j']}, {axes['e']})"
             else:
-                value = source if layout in ("J E", "I J") else f'({source}, "{layout}")'
+                value = source if layout in ("J E", "I J", "E") else f'({source}, "{layout}")'
             keywords.append(f"{role.removeprefix('coupling_')}={value}")
     return keywords

@@ -10,16 +10,19 @@ from torch import Tensor, nn
 from hcapsnet_ext.accelerate.layouts import BATCH, INPUTS, Layout, Sizes, rearranged, shape_of, sizes_in
 from hcapsnet_ext.accelerate.settings import Setting, attribute
 from hcapsnet_ext.functional import dynamic_routing, route_votes, squash
-from hcapsnet_ext.rules import attention_routing, kmeans_routing
+from hcapsnet_ext.rules import attention_routing, inverted_routing, kmeans_routing
 
 OUR_LAYOUTS: dict[str, Layout] = {
     "u": (BATCH, INPUTS, "d"),
     "votes": (BATCH, INPUTS, "j", "e"),
-    "weight": (INPUTS, "j", "e", "d"),
+    "weight": (INPUTS, "j", "eq", "dp"),  # A pose is multiplied from the right.
     "bias": ("j", "e"),
     "last_bias": ("j", "e"),  # added in the last iteration only
     "logits": (BATCH, INPUTS, "j"),
     "coupling_bias": (INPUTS, "j"),
+    "gain": ("e",),
+    "shift": ("e",),
+    "start": (BATCH, "j", "e"),
     "input_mask": (BATCH, INPUTS),
     "zeroing_mask": (BATCH, INPUTS),  # zeroes inputs, which still take part in the softmax
     "output_mask": (BATCH, "j"),
@@ -106,6 +109,8 @@ class Rule:
             options["activation"] = options["activation"].bound_to(layer)
         if self.routing == "dynamic":
             found = _route_dynamically(dict(tensors), options)
+        elif self.routing == "inverted":
+            found = inverted_routing(**{**options, **tensors})
         elif self.routing == "kmeans":
             found = kmeans_routing(tensors["u"], tensors["weight"], **options)
         else:

@@ -183,3 +183,21 @@ class CountsSteps(WithFunction):
 
 def test_a_function_is_left_if_its_caller_assigns_a_global():
     assert not accelerate(CountsSteps(), signals(3, 3)).replaced
+
+
+class NamesItsOwnClass(WithFunction):
+    def forward(self, x):
+        return route(self.votes(x), self.logits, 3) * {NamesItsOwnClass: 1}[type(self)]
+
+
+def test_a_layer_that_fails_as_a_subclass_is_left():
+    assert not accelerate(NamesItsOwnClass(), signals(3, 3)).replaced
+
+
+def test_a_hook_that_a_method_might_call_is_obeyed():
+    model = WithMethod()
+    assert accelerate(model, signals(3, 3)).replaced
+    model.conv.register_forward_hook(lambda *args: None)
+    with pytest.warns(SlowPathWarning, match="has a hook"):
+        model(signals(3, 3))
+    assert "has a hook" in accelerate(model, signals(3, 3)).left["routing"]
