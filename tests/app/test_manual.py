@@ -61,6 +61,7 @@ def readers_folder(corners, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @for_each([page for page in PAGES if python_blocks(page) and page != MIGRATION])
 def test_the_python_runs(page, readers_folder, monkeypatch):
     monkeypatch.chdir(readers_folder)

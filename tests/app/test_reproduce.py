@@ -18,6 +18,8 @@ from hcapsnet.reproduce.study import Study, Trial
 from hcapsnet.training.config import with_defaults
 from hcapsnet.training.saving import Saver
 
+pytestmark = pytest.mark.slow
+
 BUDGET = ["--set", "width=0.03", "--set", "batch_size=10", "--epochs", "2"]
 
 

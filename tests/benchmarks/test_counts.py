@@ -6,6 +6,8 @@ from kernel_counts import sass
 from kernel_counts.launches import Launch, record
 from routing_benchmark.shapes import select_shapes
 
+pytestmark = pytest.mark.slow
+
 LISTING = """
     S2R R0, SR_TID.X
     PMTRIG 0x1

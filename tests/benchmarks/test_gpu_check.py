@@ -19,6 +19,8 @@ from gpu_checks.parts import Part, run_part
 from gpu_checks.stages import BENCHMARKS, STAGES, Setting
 from routing_benchmark.shapes import select_shapes
 
+pytestmark = pytest.mark.slow
+
 SLEEP = "import time; print('asleep'); time.sleep(600)"
 
 
@@ -42,7 +44,6 @@ def check(tmp_path, monkeypatch):
     return check
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "expected"),
     [

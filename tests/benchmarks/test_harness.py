@@ -45,6 +45,7 @@ def test_the_truth_is_the_same_in_slices(monkeypatch, votes_at_once):
     assert not truth.accepts(truth.error(results))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_run_writes_json_tables_and_a_plot(tmp_path, device):
     status, saved, text = run(

@@ -4,6 +4,8 @@ import host_shim
 import plans
 import pytest
 
+pytestmark = pytest.mark.slow
+
 TINY = ["--shapes", "3,5,8,2,16,2", "--precisions", "float32", "--budget", "0.001"]
 
 

@@ -69,18 +69,21 @@ def test_em_routing_is_timed_beside_the_chosen_baselines(run, device):
     assert (status, timed) == (0, {("EM routing", "3,5,4,2,2,2"): [OURS, "einsum"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_rule_on_the_blocks_is_timed(run, device):
     status, timed = run(blocks, f"--device {device} --shapes tiny")
     assert status == 0 and list(timed.values()) == [[OURS], [OURS, "einsum"], [OURS], [OURS, "reference"]]
 
 
+@pytest.mark.slow
 def test_a_wrong_rule_is_not_timed(run, monkeypatch):
     monkeypatch.setattr(blocks, "agreement", lambda *arguments, right=blocks.agreement: 2 * right(*arguments))
     status, timed = run(blocks, "--device cpu --shapes 3,5,4,2,4,3 --contenders hcapsnet")
     assert status == 1 and [case for (_, case), names in timed.items() if not names] == ["on the blocks"]
 
 
+@pytest.mark.slow
 def test_the_sweep_has_every_routing_at_every_batch_size(run):
     status, timed = run(batches, "--device cpu --shape 1,5,4,3,4,2 --batches 2 1 --passes forward+backward")
     assert status == 0

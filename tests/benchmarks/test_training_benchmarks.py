@@ -11,6 +11,8 @@ from hcapsnet.reproduce.study import Budget
 from hcapsnet.training import train
 from hcapsnet.training.step import Objective
 
+pytestmark = pytest.mark.slow
+
 PLAIN, _, NATIVE = training.contenders(torch.device("cpu"))
 
 

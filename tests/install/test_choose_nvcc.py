@@ -125,6 +125,7 @@ def test_without_a_working_nvcc_only_a_plain_build_goes_on(tmp_path, configure, 
         assert finished.returncode == 1 and reason in " ".join(finished.stderr.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architectures", "codes"),
     [("", "sm_75,sm_80,compute_80"), ("87", "sm_87,compute_80"), ("120", "compute_80"), ("none", "")],

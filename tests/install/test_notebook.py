@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOK = json.loads((Path(__file__).parents[2] / "examples/gpu.ipynb").read_text(encoding="utf-8"))
 PARAMETERS, INSTALL, *OTHERS = [
     "".join(cell["source"]) for cell in NOTEBOOK["cells"] if cell["cell_type"] == "code"
@@ -17,7 +19,6 @@ TRAIN += "--set width=0.25 --train-limit 64 --test-limit 20 --epochs 1".split()
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist"
 )
@@ -33,7 +34,6 @@ def test_the_last_cell_reports_every_step(tmp_path, monkeypatch, capsys):
     assert float(re.search(r"on the (?:cpu|cuda) path: .* at most (\S+)\.", block)[1]) < 1e-3
 
 
-@pytest.mark.slow
 def test_a_wrong_source_stops_the_notebook(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     for variable in ("HCAPSNET_CUDA", "HCAPSNET_CUDA_ARCHITECTURES"):

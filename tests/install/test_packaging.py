@@ -14,6 +14,8 @@ import hcapsnet
 import hcapsnet_ext
 from hcapsnet import cli
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 NEEDED_TO_BUILD = [
     "cmake",

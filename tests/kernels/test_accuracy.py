@@ -48,11 +48,13 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", AWKWARD, ids=str)
 def test_awkward_shapes(path, case):
     assert_accurate(case.run, case.tensors(torch.float32, path.device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_random_shapes_and_options(path, seed):
     case = random_case(seed)

@@ -76,6 +76,7 @@ def test_the_edges_of_the_plans(path, case, dtype):
     assert_accurate(case.run, case.tensors(dtype))
 
 
+@pytest.mark.slow
 @each_build
 @pytest.mark.parametrize("seed", range(300, 330))
 def test_samples_that_do_not_fill_a_tile(path, seed):

@@ -118,6 +118,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", AWKWARD, ids=str)
 def test_awkward_shapes(path, case):
     assert_accurate(case.run, case.tensors(device=path.device))
@@ -194,6 +195,7 @@ def an_output_far_from_the_rest(tensors):
     tensors["weight"][:, 0] *= 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [DENSE, CONVOLUTIONAL], ids=str)
 @each_variant
 @pytest.mark.parametrize(
@@ -296,6 +298,7 @@ def test_any_number_of_cpu_threads(request, case):
     torch.testing.assert_close(runs[1:], runs[:1] * 2, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_any_order_of_blocks_and_warps(monkeypatch):
     runs = []
     for reverse in (False, True):
@@ -304,6 +307,7 @@ def test_any_order_of_blocks_and_warps(monkeypatch):
     torch.testing.assert_close(*runs, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("variant", ["gritzman", "hahn"])
 def test_a_real_size(device, variant):

@@ -164,6 +164,7 @@ def misaligned(tensor):
     return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view_as(tensor)
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("layout", [transposed, sliced, misaligned])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -12,6 +12,8 @@ from layer_cases import EM_LAYERS, KINDS, SITUATIONS, fresh, on_backend
 
 import hcapsnet_ext as ext
 
+pytestmark = pytest.mark.slow
+
 # One ill-conditioned output can make a whole error, so a single draw says little of its size.
 DRAWS = 7
 on_each_back_end = pytest.mark.parametrize(

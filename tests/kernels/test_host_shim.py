@@ -11,6 +11,8 @@ import pytest
 import torch
 from routing_cases import Case, assert_accurate
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_accuracy_case_launches_every_kernel(tmp_path):
     census = tmp_path / "census.json"

@@ -7,6 +7,8 @@ from torch import nn
 
 from hcapsnet_ext import ClassEMCapsules, ConvEMCapsules, PrimaryMatrixCapsules
 
+pytestmark = pytest.mark.slow
+
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -32,7 +34,6 @@ class MatrixNetwork(nn.Module):
         return self.classes(*self.conv(*self.primary(x)))[1]
 
 
-@pytest.mark.slow
 @on_each_device
 def test_stacked_em_layers(device):
     torch.manual_seed(0)

@@ -7,6 +7,8 @@ from routing_cases import Case, assert_accurate
 
 from hcapsnet_ext import plans
 
+pytestmark = pytest.mark.slow
+
 on_gpus = pytest.mark.parametrize(
     "path", ["shim-reversed", "shim-t4", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )

@@ -9,6 +9,8 @@ from routing_cases import Case, assert_accurate
 
 from hcapsnet_ext import plans
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     Case((37, 21, 8, 10, 16), 3),
     Case((18, 7, 12, 5, 9), 2, options={"leaky": True}),

@@ -33,6 +33,7 @@ def test_any_number_of_cpu_threads(case, request):
     assert_identical(runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES[::2], ids=str)
 def test_any_order_of_blocks_and_warps(case, monkeypatch):
     tensors, runs = case.tensors(torch.float32), []

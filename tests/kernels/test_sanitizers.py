@@ -15,6 +15,8 @@ from test_accuracy import AWKWARD
 
 from hcapsnet_ext import build_info, softmax_coupling, squash
 
+pytestmark = pytest.mark.slow
+
 FILES = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("accuracy", "faults", "blocks", "em")]
 SUPPORT = str(Path(host_shim.__file__).parent)
 CHOSEN = "(awkward or random or squash or layout)"

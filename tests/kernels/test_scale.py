@@ -11,6 +11,8 @@ from routing_cases import Case, assert_accurate
 from hcapsnet_ext import dynamic_routing
 from hcapsnet_ext.runtime import binary
 
+pytestmark = pytest.mark.slow
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LARGE_DEVICES = [
     pytest.param(

@@ -24,6 +24,7 @@ assert threads_after(torch.empty(2**20).zero_().sin) == team, "torch started a s
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_kernels_and_torch_share_one_team():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)

@@ -12,6 +12,15 @@ ON_THE_HOST = ["baseline", "avx2", "avx512", "wide-lanes", "shim", "shim-reverse
 PATHS = [*ON_THE_HOST, pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The emulated paths are slow, and compiling them takes minutes."""
+    for item in items:
+        name = item.callspec.params.get("path") if hasattr(item, "callspec") else None
+        if isinstance(name, str) and name.startswith(("shim", "wide-lanes")):
+            item.add_marker(pytest.mark.slow)
+
+
 @dataclass
 class Path:
     name: str

@@ -89,6 +89,7 @@ def test_train_says_what_runs_and_writes_a_run(command, corners, tmp_path, backe
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -189,6 +190,7 @@ def test_a_checkpoint_alone_predicts_from_files_pictures_and_pixels(corners, lea
         classifier.predict(pixels.float())
 
 
+@pytest.mark.slow
 def test_ragged_and_partly_labelled_folders_train(tmp_path):
     data = write_corners(tmp_path / "data")
     for file in (data / "top" / "right").iterdir():
@@ -199,6 +201,7 @@ def test_ragged_and_partly_labelled_folders_train(tmp_path):
     assert list(hcapsnet.load(run).predict(data / "alone" / "0.png")[0].classes.values()) == ["alone"]
 
 
+@pytest.mark.slow
 def test_the_exported_model_gives_the_same_scores_at_any_batch_size(command, learnt_run, tmp_path):
     path = tmp_path / "model.onnx"
     command("export", learnt_run, "--out", path)
@@ -215,6 +218,7 @@ def test_the_exported_model_gives_the_same_scores_at_any_batch_size(command, lea
     assert b".py" not in path.read_bytes()
 
 
+@pytest.mark.slow
 def test_report_lands_in_the_run_folder(command, learnt_run, tmp_path):
     run = shutil.copytree(learnt_run, tmp_path / "run")
     assert command("report", run).out == f"Wrote {run / 'report.html'}\n"

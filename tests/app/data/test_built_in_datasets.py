@@ -79,6 +79,7 @@ def test_damaged_idx_files_are_named(tmp_path, write, name, content, cause):
         load_dataset("mnist", DataOptions(data_dir=tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "other"), [("mnist", "fashion-mnist"), ("fashion-mnist", "mnist")])
 def test_one_look_alike_is_not_taken_for_the_other(tmp_path, write, name, other):
     first = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3, 1, 4], "fashion-mnist": [9, 0, 0, 3, 0, 2, 7, 2, 5, 5]}[name]
@@ -135,6 +136,7 @@ def test_a_failed_download_says_how_to_supply_the_files(monkeypatch, name, kind,
         load_dataset(name)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not builtin.DEBIAN_FASHION_MNIST.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_real_fashion_mnist():
     dataset = load_dataset("fashion-mnist")

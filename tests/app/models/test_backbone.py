@@ -53,6 +53,7 @@ def input_of(layer, classifier, images):
     return seen[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "on_a_gpu", "on_a_cpu"),
     [
@@ -149,6 +150,7 @@ def test_a_second_stage_is_pooled_and_follows_the_last(size, window, stride, fea
     assert two.output_shape == two(images).shape[1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -211,6 +213,7 @@ def test_a_size_that_leaves_part_of_a_patch_is_refused():
         encoder("timm/test_vit", (40, 40))
 
 
+@pytest.mark.slow
 def test_a_backbone_alone_is_fine_tuned_at_its_own_size(fetches, corners, tmp_path, capsys):
     assert main(["train", str(corners), "--backbone", NAME, "--epochs", "1", "--out", str(tmp_path)]) == 0
     assert f"on the pretrained {NAME}" in capsys.readouterr().out

@@ -62,6 +62,7 @@ def test_published_parameter_counts(name, recipe, dataset, shape, expected):
     assert sum(tensor.numel() for tensor in (*model.parameters(), *statistics)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "shape", "settings", "expected"),
     [
@@ -78,6 +79,7 @@ def test_capsule_counts(recipe, shape, settings, expected):
     assert list(model.members[0].routed[0].weight.shape) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BASELINES)
 @pytest.mark.parametrize(
     ("hierarchy", "shape"),
@@ -228,6 +230,7 @@ def test_hd_cnn_stages():
     assert model.loss(output, images, targets).item() == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", [1, 3])
 @pytest.mark.parametrize("activation", ["squash", "exponential"])
 def test_a_stack_of_the_published_width_starts_with_usable_lengths(layers, activation):

@@ -140,6 +140,7 @@ def test_consistency_loss_compares_each_class_with_its_longest_parent():
     assert totals[1] - totals[0] == pytest.approx(2 * (0.3**2 + 0.2**2), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "shape", "changes"),
     [
@@ -168,6 +169,7 @@ def test_every_parameter_learns_at_any_size_and_depth(recipe, sizes, shape, chan
         torch.testing.assert_close(coupling.sum(1), torch.ones_like(coupling[:, 0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["quick", "paper", "fast"])
 @pytest.mark.parametrize("size", [(224, 224), (480, 100)])
 def test_weights_stop_growing_with_the_image(recipe, size):

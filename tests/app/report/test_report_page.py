@@ -16,6 +16,8 @@ from hcapsnet.report import capsules, write_report
 from hcapsnet.runs.folder import RunFolder
 from hcapsnet.training import TrainConfig, train
 
+pytestmark = pytest.mark.slow
+
 LEVELS = ["$x$ <i>", "_種"]
 PATHS = [("<b>", "$\\oops$"), ("<b>", '"><script>'), ("猫", "{{ 7*7 }}"), ("short & ragged", "")]
 PICTURE_SECTIONS = ["confusions", "mistakes", "reconstructions", "sweeps", "couplings"]

@@ -60,6 +60,7 @@ def test_the_way_out_of_damaged_metrics_works(unbroken_run, tmp_path, capsys):
     assert RunFolder(run).read_metrics()["decodings"] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
     [

@@ -1,4 +1,5 @@
 import onnxruntime
+import pytest
 import torch
 from training_support import tiny_request
 
@@ -8,6 +9,7 @@ from hcapsnet.runs.export import export_onnx
 from hcapsnet.training import train
 
 
+@pytest.mark.slow
 def test_the_exported_model_gives_predicts_probabilities_in_a_ragged_dag(stripes, tmp_path):
     options = DataOptions(hierarchy=stripes / "hierarchy.csv", repeated_names="shared", val_fraction=0.2)
     run = train(tiny_request(stripes / "manifest.csv", tmp_path / "run", data_options=options))

@@ -296,6 +296,7 @@ def test_a_stored_run_keeps_the_classes_and_files_that_it_had(tmp_path):
     assert (len(classifier.image_record.train), classifier.evaluate()["images"]) == (15, 8)
 
 
+@pytest.mark.slow
 def test_the_pixel_range_is_stored_and_used_by_predict_and_export(data, tmp_path, capsys):
     for file in data.rglob("*.png"):
         Image.fromarray(np.asarray(Image.open(file), np.uint16) * 16).save(file)

@@ -18,6 +18,7 @@ def exported(unbroken_run, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "left"),
     [

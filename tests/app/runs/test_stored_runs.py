@@ -40,6 +40,7 @@ def test_a_stored_run_gives_the_answers_that_it_gave(name, photos):
     assert metrics["accuracy"] == pytest.approx(ANSWERS[name]["accuracy"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ANSWERS)
 def test_a_stored_run_resumes_as_it_did(name, photos, tmp_path):
     run, losses = shutil.copytree(STORED / name, tmp_path / "run"), ANSWERS[name]["resumed_losses"]

@@ -128,6 +128,7 @@ def saved(rows, folder, rng):
     return folder / "saved.csv", encoding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_same_tree_or_a_refusal_whose_option_gives_it(tmp_path, form):
     to_rows, settle = FORMS[form]

@@ -16,6 +16,8 @@ from hcapsnet.training import TrainConfig, train
 from hcapsnet.training.saving import Saver
 from hcapsnet.training.step import Objective
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"width": 1 / 16, "batch_size": 20, "epochs": 18, "shift": 0}
 CNN = {"dropout": 0.1, "learning_rate": 0.03}
 VARIANTS = {

@@ -11,6 +11,8 @@ from training_support import tiny_trainer
 
 from hcapsnet.training import capture
 
+pytestmark = pytest.mark.slow
+
 
 def train_with_and_without_a_graph(data, device):
     losses = []

@@ -37,6 +37,7 @@ def test_fit_trains_as_the_command_does_without_files_or_output(
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("events", [1, 3, 5, 6])
 def test_the_state_after_any_event_continues_the_run(corners, unbroken_run, events):
     first, second = tiny_trainer(corners, None), tiny_trainer(corners, None)
@@ -47,6 +48,7 @@ def test_the_state_after_any_event_continues_the_run(corners, unbroken_run, even
     assert_trains_like(second, unbroken_run)
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_costs_one_notice(corners, unbroken_run, tmp_path, monkeypatch, caplog):
     def backend(graph, inputs):
         raise RuntimeError("no working C++ compiler")
@@ -64,6 +66,7 @@ def test_a_compiler_that_fails_costs_one_notice(corners, unbroken_run, tmp_path,
     torch.testing.assert_close(weights(run), weights(unbroken_run), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [None, "without_waiting", "record"])
 def test_a_capture_that_fails_costs_one_notice(corners, unbroken_run, monkeypatch, caplog, failing):
     def fail(*_):

@@ -7,6 +7,7 @@ from hcapsnet.errors import UsageError
 from hcapsnet.training import TrainConfig, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [None, "quick"])
 def test_a_linear_head_needs_no_other_setting(corners, tmp_path, recipe):
     settings = {"head": "linear", "epochs": 1, "width": 0.25}

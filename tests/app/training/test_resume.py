@@ -22,6 +22,8 @@ from hcapsnet.runs.folder import RunFolder
 from hcapsnet.training import TrainConfig, saving, train
 from hcapsnet.training.stopping import Interrupted
 
+pytestmark = pytest.mark.slow
+
 WORKER = str(Path(__file__).parents[2] / "support" / "signalled_training.py")
 
 

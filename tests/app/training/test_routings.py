@@ -14,6 +14,8 @@ from hcapsnet.training import TrainConfig, train
 from hcapsnet.training.inheriting import inherit_weights
 from hcapsnet.training.loop import Trainer
 
+pytestmark = pytest.mark.slow
+
 OTHERS = [name for name in ROUTINGS if name != "dynamic"]
 
 
@@ -44,7 +46,6 @@ def test_each_routing_learns_and_resumes_bit_for_bit(run, corners, tmp_path, mon
     assert_same_run(train(TrainConfig(out=tmp_path, resume=True, device="cpu", quiet=True)), run)
 
 
-@pytest.mark.slow
 def test_each_routing_is_reported_and_exported(run, corners, tmp_path):
     assert "100.00" in write_report([run], tmp_path).read_text(encoding="utf-8")
     classifier = hcapsnet.load(run, "cpu")

@@ -7,6 +7,8 @@ import pytest
 
 from hcapsnet.cli import main
 
+pytestmark = pytest.mark.slow
+
 STEPS, LEVELS = 6, 3
 # An epoch of one step, so that the history holds every step's loss. SGD, since Adam would hide a gradient
 # of the wrong size: here, gradients that are 2% off move the losses by 3e-3 or more. At a higher rate,

@@ -16,6 +16,8 @@ from hcapsnet.training import train
 from hcapsnet.training.processes import join_processes
 from hcapsnet.training.stopping import Interrupted
 
+pytestmark = pytest.mark.slow
+
 needs_two_gpus = pytest.mark.gpu(count=2)
 
 

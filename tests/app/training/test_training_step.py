@@ -13,6 +13,8 @@ from hcapsnet.training.events import EpochDone
 from hcapsnet.training.step import Totals
 from hcapsnet_ext import routing_path
 
+pytestmark = pytest.mark.slow
+
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 OPTIMIZERS = ["adam", "adamw", "sgd", "nesterov", "muon"]
 

@@ -37,6 +37,7 @@ def spoilt_after_ten_epochs(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep_best", "epoch", "accuracy"), [(True, 10, 1), (False, 12, 0)])
 def test_the_best_epoch_answers_also_after_resuming(
     spoilt_after_ten_epochs, corners, tmp_path, keep_best, epoch, accuracy
@@ -55,6 +56,7 @@ def test_the_best_epoch_answers_also_after_resuming(
     assert metrics["thresholds"] and classifier.evaluate()["thresholds"] == metrics["thresholds"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tolerance", "epoch"), [(0, 2), (1, 3), (2, 4)])
 def test_a_later_epoch_is_kept_within_the_tolerance_of_the_best(
     corners, tmp_path, monkeypatch, tolerance, epoch
@@ -76,6 +78,7 @@ def test_a_later_epoch_is_kept_within_the_tolerance_of_the_best(
     assert RunFolder(tmp_path).read_metrics()["kept_epoch"] == epoch
 
 
+@pytest.mark.slow
 def test_efficient_learns_and_resumes_bit_for_bit(corners, tmp_path, monkeypatch):
     def request(name, **changes):
         settings = {"encoder": "C8 P C16", "epochs": 8, "crop": 0.8}

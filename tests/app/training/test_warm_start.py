@@ -30,6 +30,7 @@ def request(data, earlier, out, **changes):
     return TrainConfig(data, init_from=earlier, out=out, **options)
 
 
+@pytest.mark.slow
 def test_classes_keep_their_weights_and_a_new_one_is_learnt(grown, learnt_run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr(Trainer, "fit", None)  # stops before the first step
@@ -46,6 +47,7 @@ def test_classes_keep_their_weights_and_a_new_one_is_learnt(grown, learnt_run, t
     assert_same_run(train(request(grown, learnt_run, tmp_path / "broken", resume=True)), whole)
 
 
+@pytest.mark.slow
 def test_what_the_earlier_run_has_seen_is_never_scored(grown, learnt_run, tmp_path):
     options = DataOptions(split_seed=5, test_fraction=0.5)
     later = hcapsnet.load(

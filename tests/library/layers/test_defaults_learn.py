@@ -79,6 +79,7 @@ def text_model(kind, hidden):
     return Stack(*(KINDS[kind](i, DIM, j, DIM, share_weights=None if i else "inputs") for i, j in counts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [(6,), (64,), (64, 16, 8)], ids=["few", "many", "stacked"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fixed_number_of_inputs(kind, counts):
@@ -86,6 +87,7 @@ def test_a_fixed_number_of_inputs(kind, counts):
     assert accuracy_after(60, 1e-2, Stack(*layers), patterns(counts[0])) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("longest", "hidden"), [(8, ()), (200, ()), (200, (8,))], ids=["few", "many", "stacked"]
 )

@@ -17,12 +17,14 @@ def test_capsnet_has_the_papers_size():
     assert sum(parameter.numel() for parameter in model.parameters()) == 8_215_568
 
 
+@pytest.mark.slow
 @needs_images
 def test_capsnet_learns_real_images():
     arguments = "--channels 8 --types 2 --steps 100 --batch-size 32 --test-limit 500"
     assert runpy.run_path(str(EXAMPLES / "capsnet.py"))["main"](arguments.split()) > 0.5
 
 
+@pytest.mark.slow
 @needs_images
 @pytest.mark.parametrize("iterations", [2, 3])
 def test_matrix_capsules_have_the_references_losses(iterations):
@@ -39,6 +41,7 @@ def test_matrix_capsules_have_the_references_losses(iterations):
     assert native[-1] < 0.9 * losses("native", rate=0)[-1]
 
 
+@pytest.mark.slow
 @needs_images
 def test_matrix_capsules_score_held_out_images(capsys):
     runpy.run_path(str(EXAMPLES / "matrix_capsules.py"))["main"](["--steps", "2", "--held-out", "60"])
@@ -58,6 +61,7 @@ def test_recommender_gives_a_user_the_same_scores_in_any_batch_and_after_loading
     torch.testing.assert_close(loaded(alone)[0], model(history)[1], rtol=1e-3, atol=1e-9)
 
 
+@pytest.mark.slow
 @needs_images
 def test_hd_capsnet_learns_every_level():
     arguments = "--width 4 --steps 80 --batch-size 16 --test-limit 200"

@@ -89,6 +89,7 @@ def test_masks_mean_for_a_softmax_given_as_a_function_what_they_do_for_ours(axis
     assert_close((with_gradients(v, tensors), c), (with_gradients(expected, tensors), expected_c))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sigmoid", "replaced", "detached", "module"])
 def test_a_layers_options_survive_copies_compilation_and_export(name):
     options = OPTIONS.get(name) or {"coupling": Temperature(-2)}

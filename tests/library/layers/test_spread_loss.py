@@ -30,6 +30,7 @@ def test_the_schedules():
     assert margins == pytest.approx([0.214209, 0.595, 0.989964], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 def test_a_rising_margin_is_not_compiled_again(kind):
     torch.compiler.reset()

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import hcapsnet_ext as caps
 
+pytestmark = pytest.mark.slow
+
 U, MAP = (2, 5, 4), (2, 2, 3, 3, 4)
 
 

@@ -66,6 +66,7 @@ def rule(request):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [PoseRule, BatchMean])
 def test_one_compiled_graph_serves_every_batch(rule):
     native, plain = rule.twins()
@@ -76,6 +77,7 @@ def test_one_compiled_graph_serves_every_batch(rule):
             assert_same(step(model, inputs, native.parameters()), step(plain, inputs))
 
 
+@pytest.mark.slow
 def test_inductor(launches):
     native, plain = Rule.twins(torch.float32)
     inputs = native.sample()
@@ -83,6 +85,7 @@ def test_inductor(launches):
     assert "vote_products" in launches
 
 
+@pytest.mark.slow
 def test_an_exported_program_runs_and_trains(rule):
     native, plain = rule.twins()
     axes = {0: torch.export.Dim("batch")}
@@ -96,6 +99,7 @@ def test_an_exported_program_runs_and_trains(rule):
         assert_same(step(model, inputs, parameters), step(plain, inputs))
 
 
+@pytest.mark.slow
 def test_onnx(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     native, _ = PoseRule.twins(torch.float32)

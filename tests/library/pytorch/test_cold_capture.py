@@ -10,6 +10,8 @@ from small_models import SMALL_MODELS, assert_same, step
 
 from hcapsnet_ext import SlowPathWarning, routing_path
 
+pytestmark = pytest.mark.slow
+
 
 def capture(work, warm_up):
     """A function that replays `work`, and returns its results."""

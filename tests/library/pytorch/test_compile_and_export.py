@@ -22,6 +22,8 @@ from torch.utils.checkpoint import checkpoint
 from hcapsnet_ext import RoutingCapsules, SlowPathWarning
 from hcapsnet_ext.runtime.backend import MAX_CAPSULE_DIM
 
+pytestmark = pytest.mark.slow
+
 
 def compiled_once(model, backend="aot_eager"):
     """Compile with dynamic sizes; a second compilation is an error."""

@@ -211,6 +211,7 @@ def test_copies_of_a_used_model(kind, launches, duplicate):
     assert launches == 2 * one_step(kind)
 
 
+@pytest.mark.slow
 def test_the_meta_device(kind, launches):
     _, plain = kind.twins(torch.float32)
     inputs = plain.sample()

@@ -41,6 +41,7 @@ def test_training_runs_the_kernels_and_inference_agrees(kind, launches):
         torch.testing.assert_close(list(native(*inputs)), results[:2], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [DenseEM, MatrixNetwork])
 def test_one_compiled_graph_serves_every_batch(kind):
     native, plain = kind.twins()
@@ -51,6 +52,7 @@ def test_one_compiled_graph_serves_every_batch(kind):
             assert_same(step(model, inputs, native.parameters()), step(plain, inputs))
 
 
+@pytest.mark.slow
 def test_inductor(launches):
     native, plain = ConvEM.twins(torch.float32)
     inputs = native.sample()
@@ -72,6 +74,7 @@ def test_an_exported_program_runs_and_trains(kind):
         assert_same(step(model, inputs, parameters), step(plain, inputs))
 
 
+@pytest.mark.slow
 def test_onnx(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     native, _ = MatrixNetwork.twins(torch.float32)

@@ -94,6 +94,7 @@ def operator(name):
     return getattr(torch.ops.hcapsnet, name).default
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [(ConvEM, OPERATORS[0]), (ClassEM, OPERATORS[1])])
 def test_opcheck(zeroed_results, kind, name):
     def leaf(key, value):

@@ -13,6 +13,8 @@ from hcapsnet_ext import SlowPathWarning, routing_path
 from hcapsnet_ext.ops import first_use
 from hcapsnet_ext.runtime import backend, binary, devices, self_check
 
+pytestmark = pytest.mark.slow
+
 
 class Gpu:
     capability, is_capturing, checks = (9, 0), False, 0

@@ -41,6 +41,7 @@ def valid_arguments(weight_shape=(5, 3, 2, 4), extras=True):
     return mode.seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "variant"),
     [

@@ -100,6 +100,7 @@ def test_a_missing_broken_or_stale_binary(monkeypatch, launches, import_module, 
     assert (build_info()["native"], build_info()["cuda"], launches) == (False, False, [])
 
 
+@pytest.mark.slow
 def test_importing_needs_no_binary_and_loads_no_compiler():
     script = """
 import sys, torch

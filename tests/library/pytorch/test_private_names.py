@@ -43,10 +43,12 @@ def run_without(name):
     return done.stdout.strip()
 
 
+@pytest.mark.slow
 def test_without_a_name_of_the_bypass_the_kernels_run_through_the_dispatcher():
     assert run_without("_C._dispatch_keys") == "HcapsnetSquashBackward"
 
 
+@pytest.mark.slow
 def test_without_a_name_of_the_operators_the_reference_runs_and_says_why():
     assert "lacks torch._C._AutoDispatchBelowAutograd" in run_without("_C._AutoDispatchBelowAutograd")
 

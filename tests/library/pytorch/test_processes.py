@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and a loopback interface named lo")
 def test_distributed_training_and_fork(tmp_path):

@@ -82,6 +82,7 @@ def prepared_options():
     return {(x.operator, *(record for record in x.options if not isinstance(record, kept))) for x in found}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("function", CALLS)
 def test_every_option_survives(function, tracer):
@@ -142,6 +143,7 @@ def test_a_repeated_call_is_checked_once_but_an_equal_option_of_another_type_aga
             ext.dynamic_routing(u, weight, iterations)
 
 
+@pytest.mark.slow
 def test_the_cache_keeps_no_tensor_alive(kind):
     native, _ = kind.twins()
     inputs = native.sample()

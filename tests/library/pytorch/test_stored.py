@@ -70,6 +70,7 @@ def test_a_pickle_of_each_kind_of_layer(name):
     assert type(layer).__name__ in repr(layer)
 
 
+@pytest.mark.slow
 @loads_programs
 @pytest.mark.parametrize("name", LATER_ANSWERS)
 def test_a_program_of_each_kind_of_layer(name):

@@ -70,6 +70,7 @@ def test_transforms(kind, launches, name):
     assert set(launches) == ({"forward"} if name in ("vmap", "vmap-vmap") else {"forward", "backward"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
@@ -119,6 +120,7 @@ def test_reverse_over_reverse(kind, launches):
     assert set(launches) >= {"forward", "backward"}
 
 
+@pytest.mark.slow
 def test_compiled_reverse_over_reverse(launches):
     def curvature(model, u):
         return grad(lambda u: grad(input_loss(model, [u]))(u).square().sum())(u)
@@ -129,6 +131,7 @@ def test_compiled_reverse_over_reverse(launches):
     assert set(launches) == {"forward", "backward"}
 
 
+@pytest.mark.slow
 def test_hessian_uses_the_reference(kind, launches):
     native, plain = kind.twins()
     inputs = native.sample(1)
@@ -137,6 +140,7 @@ def test_hessian_uses_the_reference(kind, launches):
     assert launches == []
 
 
+@pytest.mark.slow
 def test_compiled_hessian():
     native, plain = Squash.twins()
     (u,) = native.sample(1)

@@ -10,6 +10,8 @@ from routing_cases import Case, assert_accurate
 
 from hcapsnet_ext.runtime import plans, self_check
 
+pytestmark = pytest.mark.slow
+
 CASE = Case((5, 6, 8, 3, 16), 2)
 DEFAULT, FASTEST = "3xtf32-fused", "float32"
 

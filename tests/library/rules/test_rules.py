@@ -109,6 +109,7 @@ def test_votes_are_stored_only_while_they_are_no_larger_than_the_weight():
     assert not torch.vmap(lambda _: torch.tensor(are_stored((), WEIGHT)))(ones(9)).any()
 
 
+@pytest.mark.slow
 @every_case
 @stored_or_rebuilt
 @pytest.mark.parametrize("backend", ["native", "reference"])
