@@ -52,7 +52,7 @@ def trained(head_name: str, train: Split, seed: int) -> nn.Module:
         model.extend([nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs)])
         model.extend([nn.MaxPool2d(2), nn.ReLU()] if pools else [nn.ReLU()])
     head, loss = HEADS[head_name]()
-    model.append(head).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.append(head).to(memory_format=torch.channels_last)
     optimiser = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, PEAK_RATE, len(batches))
     for images, labels in train.batches(batches):
