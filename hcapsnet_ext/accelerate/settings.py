@@ -54,7 +54,7 @@ def summary(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict):
         return tuple([(key, summary(item, depth + 1)) for key, item in value.items()])
     if isinstance(value, MethodType):
-        return ("method", value.__name__)
+        return ("method", value.__func__.__name__)  # torch 2.11 cannot compile a test of the method's own
     if isinstance(value, functools.partial):
         return summary((value.func, value.args, value.keywords), depth)
     if isinstance(value, np.ndarray):

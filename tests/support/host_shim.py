@@ -40,7 +40,9 @@ GPUS = {
 
 
 def binary_path(sanitized):
-    folder = SOURCE.parents[2] / "build" / ("shim-sanitized" if sanitized else "shim")
+    # CMake's cache cannot change from one Python to another.
+    name = f"{'shim-sanitized' if sanitized else 'shim'}-{sys.implementation.cache_tag}"
+    folder = SOURCE.parents[2] / "build" / name
     return folder / ("_core" + sysconfig.get_config_var("EXT_SUFFIX"))
 
 

@@ -42,7 +42,7 @@ def _product(equation: str, first: Tensor, second: Tensor) -> Tensor:
 def _repays_passes_over_the_weight(sizes: Sizes) -> bool:
     """What samples share can go into the weight, for one plain matrix product. That costs passes over it."""
     # A compiler fuses those passes, and a comparison would constrain its dynamic batch.
-    return bool(sizes.batch) and (torch.compiler.is_compiling() or math.prod(sizes.batch) > 256)
+    return len(sizes.batch) > 0 and (torch.compiler.is_compiling() or math.prod(sizes.batch) > 256)
 
 
 def _is_ready(weight: Tensor, third: Tensor, sizes: Sizes, matrix_pose: bool) -> bool:
