@@ -1,4 +1,4 @@
-"""A rule's votes, which are stored only if that takes no more memory than the weight does."""
+"""A rule's votes, which are stored only for so few samples that they are no larger than the weight."""
 
 import math
 from typing import NamedTuple
@@ -64,8 +64,10 @@ def votes_of(u: Tensor, weight: Tensor, matrix_pose: bool = False) -> Votes:
     """Each block reads the whole weight and writes a gradient for it, which a few samples do not repay."""
     # A program or a vmap may hold more samples than it shows.
     if u.is_cpu and not is_making_a_program() and not in_transform():
-        rows = weight.shape[-1] if matrix_pose else 1
-        are_few = math.prod(u.shape[:-1]) * rows <= weight.shape[0] * weight.shape[-1]
+        # Measured: storing wins for one sample, and for more while the votes are a fraction of the weight.
+        fraction = 2 if torch.is_grad_enabled() and weight.requires_grad else 8
+        most_samples = 1 if matrix_pose else max(1, weight.shape[-1] // fraction)
+        are_few = math.prod(u.shape[:-1]) <= most_samples * weight.shape[0]
         if torch.compiler.is_compiling():  # where a test would constrain a dynamic batch
             are_few = torch.fx.experimental.symbolic_shapes.statically_known_true(are_few)
         if are_few:

@@ -59,7 +59,7 @@ def step(case, tensors, backend):
 
 
 @every_case
-@pytest.mark.parametrize("batch", [(), (0,), (3,), (2, 3)], ids=str)
+@pytest.mark.parametrize("batch", [(), (0,), (2,), (3,), (2, 3)], ids=str)
 def test_blocks_equal_the_reference(case, batch):
     tensors = sample(case, batch)
     got, want = step(case, tensors, "native"), step(case, tensors, "reference")
@@ -100,10 +100,12 @@ def test_no_votes_are_kept(case):
 
 
 def test_votes_are_stored_only_while_they_are_no_larger_than_the_weight():
-    def are_stored(batch, weight, matrix_pose=False):
-        return isinstance(votes_of(ones(*batch, I, D), ones(weight), matrix_pose), StoredVotes)
+    def are_stored(batch, weight, matrix_pose=False, trains=False):
+        weight = ones(weight, requires_grad=trains)
+        return isinstance(votes_of(ones(*batch, I, D), weight, matrix_pose), StoredVotes)
 
-    assert are_stored((D,), WEIGHT) and not are_stored((D + 1,), WEIGHT)
+    assert are_stored((D // 2,), WEIGHT, trains=True) and not are_stored((D // 2 + 1,), WEIGHT, trains=True)
+    assert are_stored((1,), WEIGHT) and not are_stored((2,), WEIGHT)
     assert are_stored((), POSES, True) and not are_stored((2,), POSES, True)
     assert not are_stored((), SHARED)
     assert not torch.vmap(lambda _: torch.tensor(are_stored((), WEIGHT)))(ones(9)).any()
