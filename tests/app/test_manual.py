@@ -77,6 +77,7 @@ def test_each_migration_recipe_has_a_test_that_supplies_the_old_layer():
     assert recipes and [recipe for recipe in recipes if f'"{recipe.split("/")[0]}' not in tests] == []
 
 
+@pytest.mark.slow
 def test_the_onnx_example_gives_predicts_answers(readers_folder, monkeypatch):
     monkeypatch.chdir(readers_folder)
     classifier = hcapsnet.load("runs/photos", "cpu")

@@ -8,6 +8,8 @@ from training_support import tiny_request
 from hcapsnet.cli import main
 from hcapsnet.training import train
 
+pytestmark = pytest.mark.slow
+
 DERIVED = ["model.onnx", "report.html"]
 
 
@@ -18,7 +20,6 @@ def exported(unbroken_run, tmp_path_factory):
     return run
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "left"),
     [

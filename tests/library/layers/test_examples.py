@@ -69,6 +69,7 @@ def test_hd_capsnet_learns_every_level():
     assert coarse > 0.9 and middle > 0.6 and fine > 0.35
 
 
+@pytest.mark.slow
 @needs_images
 def test_two_items_scores_every_head_on_every_kind_of_image():
     example = runpy.run_path(str(EXAMPLES / "two_items.py"))

@@ -27,6 +27,7 @@ def test_it_computes_its_rule_without_the_masked_inputs(from_manual):
     assert not c[:, ~kept].any()
 
 
+@pytest.mark.slow
 def test_a_convolution_tells_it_where_the_padding_is(from_manual):
     ours = ConvCapsules(2, 4, 3, 6, 3, padding=1, softmax_over="inputs")
     theirs = ConvCapsules(2, 4, 3, 6, 3, padding=1, routing=from_manual)

@@ -116,6 +116,7 @@ def test_an_option_that_the_schema_lacks_is_refused_at_import():
         )
 
 
+@pytest.mark.slow
 def test_another_build_does_not_get_this_ones_compiled_code(monkeypatch, tmp_path):
     from torch._dynamo.utils import counters
     from torch._inductor.utils import fresh_cache
