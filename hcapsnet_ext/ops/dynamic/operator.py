@@ -105,8 +105,8 @@ forward: Operator = Operator(
         Tensor u, Tensor? weight, Tensor? bias, Tensor? logits, Tensor? input_mask, Tensor? output_mask,
         int iterations, str softmax_over, bool mask_after_softmax, bool detach, bool leaky, str? activation,
         float squash_k, float eps, bool return_coupling, ScalarType dtype,
-        bool keep_state, bool every_iteration=True, bool batch_mean=False, str build="",
-        bool accumulate=True
+        bool keep_state, bool every_iteration=True, bool batch_mean=False, bool accumulate=True,
+        str build=""
     ) -> (Tensor v, Tensor coupling, Tensor state)""",
     (Tensors, Options, Pass),
     describe=launch.describe_forward,
@@ -124,8 +124,8 @@ backward: Operator = Operator(
         float squash_k, float eps, bool return_coupling, ScalarType dtype,
         Tensor state, Tensor grad_v, Tensor? grad_coupling,
         bool wants_u, bool wants_weight, bool wants_bias, bool wants_logits,
-        bool? keep_state=None, bool every_iteration=True, bool batch_mean=False, str build="",
-        bool accumulate=True
+        bool? keep_state=None, bool every_iteration=True, bool batch_mean=False, bool accumulate=True,
+        str build=""
     ) -> (Tensor, Tensor, Tensor, Tensor)""",
     (BackwardTensors, Options, Pass, Wants),
     describe=launch.describe_backward,
