@@ -12,7 +12,8 @@
 
 namespace hcaps {
 
-// Returns that many bytes on the problem's device, aligned to 64 and alive until the call has run.
+// Returns that many bytes on the problem's device, aligned to 64. They last until the next request, or
+// until the call has run.
 using Allocator = std::function<std::uintptr_t(std::size_t)>;
 
 class Arena {

@@ -59,16 +59,15 @@ inline void* address_of(py::handle tensor) {
   return PyLong_AsVoidPtr(call_method(tensor, data_ptr).ptr());
 }
 
-// Runs `body(allocator)` without the GIL. `allocate(bytes)` returns a tensor, which lives until the body
-// ends.
+// Runs `body(allocator)` without the GIL. `allocate(bytes)` returns a tensor.
 template <class Body>
 void with_workspace(py::handle allocate, Body body) {
-  py::list blocks;
+  py::object block;
   const py::gil_scoped_release without_gil;
   body([&](std::size_t bytes) {
     const py::gil_scoped_acquire with_gil;
-    const py::object block = allocate(bytes);
-    blocks.append(block);
+    block = py::none();  // first, so that two workspaces never add up
+    block = allocate(bytes);
     return reinterpret_cast<std::uintptr_t>(address_of(block));
   });
 }

@@ -15,13 +15,19 @@ from hcapsnet_ext.runtime.precision import in_full_precision
 from hcapsnet_ext.runtime.tracing import fx_leaf
 
 
+def _logits(u: Tensor, route_weight: Tensor, bias: Tensor) -> Tensor:
+    logits = torch.einsum("...id,ijd->...ij", u, route_weight)
+    # The softmax takes a row of -inf for a masked input, but an infinite input must give NaN.
+    zero_or_nan = 0 * logits[..., :1].detach()
+    logits = logits + bias
+    return logits + zero_or_nan
+
+
 @in_full_precision
 def _route(
     u: Tensor, a: Tensor, weight: Tensor | None, route_weight: Tensor, bias: Tensor, *, return_coupling: bool
 ) -> Any:
-    logits = torch.einsum("...id,ijd->...ij", u, route_weight)
-    # That softmax takes a row of -inf for a masked input, but an infinite input must give NaN.
-    c = softmax_coupling(logits + bias + 0 * logits[..., :1].detach())
+    c = softmax_coupling(_logits(u, route_weight, bias))
     shares = a[..., None] * c
     received = shares.sum(-2)
     v = None if weight is None else vote_transform(u, weight, shares) / as_divisor(received)[..., None]

@@ -44,13 +44,16 @@ class InputLaneSteps {
   // The first `tiled` samples go in tiles.
   static void run(const Problem& whole, Index tiled, int threads, const Allocator& allocate) {
     const Problem rest = part_of(whole, {tiled, whole.batch});
-    InputLaneSteps steps(rest, tiled > 0, threads, allocate);
+    InputLaneSteps steps(rest, tiled > 0, threads);
     if (tiled > 0) {
+      Arena kept, workspace;  // only to measure where the tiles' state starts
+      steps.carve(kept, workspace);
       Problem first = part_of(whole, {0, tiled});
-      first.state = advanced_by_bytes(whole.state, steps.kept_bytes_);
-      first.state_bytes -= whole.state ? steps.kept_bytes_ : 0;
+      first.state = advanced_by_bytes(whole.state, kept.used());
+      first.state_bytes -= whole.state ? kept.used() : 0;
       route_in_tiles(first, threads, allocate);
     }
+    lay_out(rest, allocate, [&](Arena& kept, Arena& workspace) { steps.carve(kept, workspace); });
     rest.is_backward() ? run_backward(rest, steps) : run_forward(rest, steps);
   }
 
@@ -101,32 +104,38 @@ class InputLaneSteps {
 
   // Each thread's own, for one block.
   struct Scratch {
-    V *matrix, *u, *grad_u;  // [e][d] and [b][d]
-    V* votes;                // [j][b][e], or their gradient for one j
-    T *logits, *spare;       // [j]
+    V *slice, *u, *grad_u;  // [e][d] and [b][d]
+    V* votes;               // [j][b][e], or their gradient for one j
+    T *logits, *spare;      // [j]
   };
 
-  InputLaneSteps(const Problem& problem, bool follows_tiles, int threads, const Allocator& allocate)
+  InputLaneSteps(const Problem& problem, bool follows_tiles, int threads)
       : problem_(problem),
         lanes_(problem),
         threads_(threads_for(double(problem.batch + 1) * problem.weight_count(), threads)),
         planes_(problem.batch_mean ? 1 : problem.batch),
         follows_tiles_(follows_tiles),
         needs_plane_(problem.over_inputs || problem.masks_late()),
-        keeps_votes_(!follows_tiles && has_few_samples(problem)) {
+        stored_blocks_(!follows_tiles && has_few_samples(problem) ? blocks_to_store() : 0) {
     samples_.reserve(problem.batch);
     for (Index b = 0; b < problem.batch; b++) {
       samples_.emplace_back(problem, b);
     }
-    lay_out(problem, allocate, [&](Arena& kept, Arena& workspace) {
-      history_.carve(problem, planes_ * Sample::plane_size(problem), capsules_size(), needs_plane_, kept,
-                     workspace);
-      votes_ = kept.take<V>(keeps_votes_ ? lanes_.blocks() * block_votes() : 0);
-      kept_bytes_ = kept.used();
-      partial_sums_ = workspace.take<T>(lanes_.chunks.count() * capsules_size());
-      scratch_.carve(workspace, smaller(threads_, lanes_.chunks.count()),
-                     [&](Arena& arena) { carve_scratch(arena); });
-    });
+  }
+
+  // Inference with batch_mean stores less than one sample's votes, to need no more memory than a tile does.
+  Index blocks_to_store() const {
+    const bool is_capped = problem_.batch_mean && !problem_.state;
+    return is_capped ? lanes_.blocks() * 7 / (8 * problem_.batch) : lanes_.blocks();
+  }
+
+  void carve(Arena& kept, Arena& workspace) {
+    history_.carve(problem_, planes_ * Sample::plane_size(problem_), capsules_size(), needs_plane_, kept,
+                   workspace);
+    votes_ = kept.take<V>(stored_blocks_ * block_votes());
+    partial_sums_ = workspace.take<T>(lanes_.chunks.count() * capsules_size());
+    scratch_.carve(workspace, smaller(threads_, lanes_.chunks.count()),
+                   [&](Arena& arena) { carve_scratch(arena); });
   }
 
   Index capsules_size() const { return problem_.batch * Sample::capsules_size(problem_); }
@@ -147,10 +156,10 @@ class InputLaneSteps {
 
   Scratch carve_scratch(Arena& arena) const {
     const Index rows = problem_.batch * problem_.in_dim;
-    return {arena.take<V>(lanes_.matrix_size()),
+    return {arena.take<V>(lanes_.slice_size()),
             arena.take<V>(rows),
             arena.take<V>(problem_.grad_u ? rows : 0),
-            arena.take<V>(keeps_votes_ ? output_votes() : block_votes()),
+            arena.take<V>(stored_blocks_ == lanes_.blocks() ? output_votes() : block_votes()),
             arena.take<T>(block_size()),
             arena.take<T>(block_size())};
   }
@@ -185,12 +194,14 @@ class InputLaneSteps {
 
   void sweep_block(int r, int stages, Index block, T* sums, const Scratch& scratch) const {
     const bool is_first = !problem_.is_backward() && r == 0;
-    V* votes = keeps_votes_ ? votes_ + block * block_votes() : scratch.votes;
-    if (is_first ? stages & kTransform : !keeps_votes_) {
+    const bool is_stored = block < stored_blocks_;
+    V* votes = is_stored ? votes_ + block * block_votes() : scratch.votes;
+    if (is_first ? stages & kTransform : !is_stored) {
       read_inputs(block, scratch);
       for (Index j = 0; j < problem_.outputs; j++) {
-        lanes_.read_matrix(scratch.matrix, problem_.weight, block, j);
-        lanes_.votes(votes + j * output_votes(), scratch.matrix, scratch.u, problem_.batch);
+        lanes_.each_slice(scratch.slice, problem_.weight, block, j, [&](Range slice) {
+          lanes_.votes(votes + j * output_votes(), scratch.slice, slice, scratch.u, problem_.batch);
+        });
       }
     }
     for (Index b = 0; b < planes_; b++) {
@@ -285,12 +296,13 @@ class InputLaneSteps {
         write_grad_vote(scratch.votes + b * p.out_dim, b, block, j);
       }
       if (p.grad_u) {
-        lanes_.read_matrix(scratch.matrix, p.weight, block, j);
-        lanes_.pull_back(scratch.grad_u, scratch.matrix, scratch.votes, p.batch, j > 0);
+        lanes_.each_slice(scratch.slice, p.weight, block, j, [&](Range slice) {
+          lanes_.pull_back(scratch.grad_u, scratch.slice, slice, scratch.votes, p.batch, j > 0);
+        });
       }
       if (p.grad_weight) {
         lanes_.write_weight_gradient(p.grad_weight, block, j, scratch.votes, scratch.u, p.batch,
-                                     follows_tiles_, scratch.matrix);
+                                     follows_tiles_, scratch.slice);
       }
     }
     for (Index b = 0; p.grad_u && b < p.batch; b++) {
@@ -321,19 +333,19 @@ class InputLaneSteps {
   const int threads_;
   const Index planes_;        // samples that have their own
   const bool follows_tiles_;  // which have written their part of grad_weight
-  const bool needs_plane_, keeps_votes_;
+  const bool needs_plane_;
+  const Index stored_blocks_;  // the first so many have their votes in `votes_`
   std::vector<Sample> samples_;
   History<T> history_;
   V* votes_;         // [block][j][b][e]
   T* partial_sums_;  // capsules, for each chunk
-  Index kept_bytes_;
   ThreadMemory scratch_;
 };
 
 template <class T>
 void route_in(const Problem& problem, int threads, const Allocator& allocate) {
   // Votes that are kept save most of the walks over the weights.
-  const double share = has_few_samples(problem) ? 0.5 : 1;
+  const double share = has_few_samples(problem) ? 0.4 : 1;
   const Index tiled =
       samples_in_tiles<T>(problem.batch, problem.inputs, !problem.batch_mean && share == 1, share);
   tiled == problem.batch ? route_in_tiles(problem, threads, allocate)

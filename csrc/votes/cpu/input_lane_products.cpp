@@ -44,10 +44,10 @@ class InputLaneProducts {
  private:
   // Each thread's own, for one block.
   struct Scratch {
-    V* matrix;                  // [e][d]
+    V* slice;                   // [e][d]
     V *u, *other_u, *by_u, *y;  // [b][r][d]
     V *plane, *by_plane;        // [b][j]
-    V* x;                       // [b][r][e]
+    V *x, *votes;               // [b][r][e]
   };
 
   InputLaneProducts(const VoteProblem& problem, bool follows_tiles, int threads, const Allocator& allocate)
@@ -78,14 +78,17 @@ class InputLaneProducts {
   Scratch carve_scratch(Arena& arena) const {
     const Index inputs = rows_ * problem_.in_dim, pairs = problem_.batch * problem_.outputs;
     const auto take = [&](Index count) { return arena.take<V>(count); };
-    return {take(lanes_.matrix_size()),
-            take(inputs),
-            take(inputs),
-            take(inputs),
-            take(inputs),
-            take(pairs),
-            take(pairs),
-            take(rows_ * problem_.out_dim)};
+    const VoteProblem& p = problem_;
+    const bool has_x = p.by_plane || p.by_u || p.by_weight;
+    return {take(lanes_.slice_size()),
+            take(p.u ? inputs : 0),
+            take(p.other_u ? inputs : 0),
+            take(p.by_u ? inputs : 0),
+            take(has_x ? inputs : 0),
+            take(p.plane ? pairs : 0),
+            take(p.by_plane ? pairs : 0),
+            take(has_x ? rows_ * p.out_dim : 0),
+            take(p.by_capsules ? rows_ * p.out_dim : 0)};
   }
 
   void walk(Index chunk, int thread) const {
@@ -121,21 +124,24 @@ class InputLaneProducts {
   void run_output(Index block, Index j, T* sums, const Scratch& scratch) const {
     const VoteProblem& p = problem_;
     const bool pulls_back = p.by_plane || p.by_u;
-    if (p.other_weight) {
-      lanes_.read_matrix(scratch.matrix, p.other_weight, block, j);
-      lanes_.votes(scratch.x, scratch.matrix, scratch.other_u, rows_);
+    if (pulls_back || p.by_weight) {
+      p.other_weight ? write_other_votes(block, j, scratch) : spread_capsules(j, scratch);
     }
     if (p.by_capsules || pulls_back) {
-      lanes_.read_matrix(scratch.matrix, p.weight, block, j);
+      lanes_.each_slice(scratch.slice, p.weight, block, j, [&](Range slice) {
+        if (p.by_capsules) {
+          lanes_.votes(scratch.votes, scratch.slice, slice, scratch.u, rows_);
+        }
+        if (pulls_back) {
+          lanes_.pull_back(scratch.y, scratch.slice, slice, scratch.x, rows_, false);
+        }
+      });
     }
     if (p.by_capsules) {
       transform(sums, j, scratch);
     }
-    if (!p.other_weight && (pulls_back || p.by_weight)) {
-      spread_capsules(j, scratch);
-    }
     if (pulls_back) {
-      pull_back(j, scratch);
+      use_pulled_back(j, scratch);
     }
     if (!p.by_weight) {
       return;
@@ -148,12 +154,17 @@ class InputLaneProducts {
       }
     }
     lanes_.write_weight_gradient(p.by_weight, block, j, scratch.x, scratch.y, rows_, follows_tiles_,
-                                 scratch.matrix);
+                                 scratch.slice);
+  }
+
+  void write_other_votes(Index block, Index j, const Scratch& scratch) const {
+    lanes_.each_slice(scratch.slice, problem_.other_weight, block, j, [&](Range slice) {
+      lanes_.votes(scratch.x, scratch.slice, slice, scratch.other_u, rows_);
+    });
   }
 
   void transform(T* sums, Index j, const Scratch& scratch) const {
-    lanes_.votes(scratch.x, scratch.matrix, scratch.u, rows_);
-    const V* vote = scratch.x;
+    const V* vote = scratch.votes;
     for (Index b = 0; b < problem_.batch; b++) {
       for (Index r = 0; r < problem_.rows; r++, vote += problem_.out_dim) {
         lanes_.transform(sums + capsule_at(b, j, r) * lanes_.padded_out_dim(),
@@ -171,8 +182,7 @@ class InputLaneProducts {
     }
   }
 
-  void pull_back(Index j, const Scratch scratch) const {
-    lanes_.pull_back(scratch.y, scratch.matrix, scratch.x, rows_, false);
+  void use_pulled_back(Index j, const Scratch scratch) const {
     for (Index b = 0, size = problem_.rows * problem_.in_dim; b < problem_.batch; b++) {
       const Index pair = b * problem_.outputs + j, first = b * size;
       if (problem_.by_plane) {

@@ -23,7 +23,9 @@ Index samples_in_tiles(Index batch, Index inputs, bool may_split = true, double 
   };
   const Index step = batch < kWide ? kNarrow : kWide, whole = may_split ? batch / step * step : 0;
   const Index tiled = cost(0) < cost(whole) ? 0 : whole;
-  return cost(tiled) < in_tiles(batch) ? tiled : batch;
+  // After whole tiles, a gain of a few percent would not repay the second walk over the weights.
+  const double margin = tiled >= kWide ? 1.1 : 1;
+  return margin * cost(tiled) < in_tiles(batch) ? tiled : batch;
 }
 
 // A "row" is one sample's vector, or one row of its matrix pose, with a vector of inputs for each number.
@@ -34,6 +36,7 @@ class InputLanes {
  public:
   const Index inputs, outputs, in_dim, out_dim;
   const Pieces chunks;  // of blocks, each with its own partial sums over inputs
+  const Pieces slices;  // of a matrix's rows, since a block of large matrices would not fit the L1 cache
 
   template <class Problem>
   explicit InputLanes(const Problem& problem)
@@ -41,10 +44,12 @@ class InputLanes {
         outputs(problem.outputs),
         in_dim(problem.in_dim),
         out_dim(problem.out_dim),
-        chunks{blocks(), clamp(ceil_div(blocks(), 16), 1, 64)} {}
+        chunks{blocks(), clamp(ceil_div(blocks(), 16), blocks() < 8 ? 1 : 2, 64)},
+        slices{out_dim, larger(512 / in_dim / 4, 1) * 4} {}
 
   Index blocks() const { return ceil_div(inputs, kLanes<T>); }
   Index matrix_size() const { return in_dim * out_dim; }
+  Index slice_size() const { return in_dim * slices[0].size(); }
   Index padded_out_dim() const { return round_up(out_dim, kLanes<T>); }
 
   // A block's part of one sample of a tensor [B, I, size].
@@ -53,28 +58,42 @@ class InputLanes {
     return {tensor, (sample * inputs + first) * size, size, smaller(kLanes<T>, inputs - first), size};
   }
 
-  void read_matrix(V* matrix, const Tensor& weight, Index block, Index j) const {
-    read_tile(reinterpret_cast<T*>(matrix), 1, matrices(weight, block, j));
+  // Reads each slice of a block's matrices into `matrix`, and calls body(slice).
+  template <class Body>
+  HCAPS_INLINE void each_slice(V* matrix, const Tensor& weight, Index block, Index j,
+                               const Body& body) const {
+    for (Index first = 0; first < out_dim; first += slices.step) {
+      const Range slice{first, smaller(out_dim, first + slices.step)};
+      read_tile(reinterpret_cast<T*>(matrix), 1, matrices(weight, block, j, slice));
+      body(slice);
+    }
   }
 
-  // votes[row][e] = sum over d of matrix[e][d] u[row][d]
-  void votes(V* votes, const V* matrix, const V* u, Index rows) const {
-    multiply({votes, 1, out_dim}, {matrix, in_dim, 1}, {u, 1, in_dim}, out_dim, rows, in_dim, false);
+  // votes[row][e] = sum over d of matrix[e][d] u[row][d], for each e of a slice
+  void votes(V* votes, const V* matrix, Range slice, const V* u, Index rows) const {
+    multiply({votes + slice.begin, 1, out_dim}, {matrix, in_dim, 1}, {u, 1, in_dim}, slice.size(), rows,
+             in_dim, false);
   }
 
-  // y[row][d] (+)= sum over e of matrix[e][d] x[row][e]
-  void pull_back(V* y, const V* matrix, const V* x, Index rows, bool adds) const {
-    multiply({y, 1, in_dim}, {matrix, 1, in_dim}, {x, 1, out_dim}, in_dim, rows, out_dim, adds);
+  // y[row][d] (+)= sum over e of matrix[e][d] x[row][e]. Each slice after the first adds its part.
+  void pull_back(V* y, const V* matrix, Range slice, const V* x, Index rows, bool adds) const {
+    multiply({y, 1, in_dim}, {matrix, 1, in_dim}, {x + slice.begin, 1, out_dim}, in_dim, rows, slice.size(),
+             adds || slice.begin > 0);
   }
 
-  // result[block][j][e][d] (+)= sum over rows of grad_votes[row][e] u[row][d], by way of `spare`
+  // result[block][j][e][d] (+)= sum over rows of grad_votes[row][e] u[row][d], by way of a `spare` slice
   void write_weight_gradient(const Tensor& result, Index block, Index j, const V* grad_votes, const V* u,
                              Index rows, bool adds, V* spare) const {
-    if (adds) {
-      read_matrix(spare, result, block, j);
+    for (Index first = 0; first < out_dim; first += slices.step) {
+      const Range slice{first, smaller(out_dim, first + slices.step)};
+      const Window window = matrices(result, block, j, slice);
+      if (adds) {
+        read_tile(reinterpret_cast<T*>(spare), 1, window);
+      }
+      multiply({spare, in_dim, 1}, {grad_votes + first, 1, out_dim}, {u, in_dim, 1}, slice.size(), in_dim,
+               rows, adds);
+      write_tile(window, reinterpret_cast<T*>(spare), 1);
     }
-    multiply({spare, in_dim, 1}, {grad_votes, 1, out_dim}, {u, in_dim, 1}, out_dim, in_dim, rows, adds);
-    write_tile(matrices(result, block, j), reinterpret_cast<T*>(spare), 1);
   }
 
   // sums[e] += the sum over the block of factor * vote[e], with e padded
@@ -121,10 +140,10 @@ class InputLanes {
   };
 
   // With a lead to those that are two steps on in a walk over the outputs, and then the blocks.
-  Window matrices(const Tensor& weight, Index block, Index j) const {
+  Window matrices(const Tensor& weight, Index block, Index j, Range slice) const {
     Window window = this->window(weight, outputs * matrix_size(), 0, block);
-    window.offset += j * matrix_size();
-    window.columns = matrix_size();
+    window.offset += j * matrix_size() + slice.begin * in_dim;
+    window.columns = slice.size() * in_dim;
     const Index steps = matrix_size() < 512 ? 2 : 1;
     window.lead = steps * matrix_size() + (j + steps) / outputs * (kLanes<T> - 1) * window.pitch;
     return window;

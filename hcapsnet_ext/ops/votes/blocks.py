@@ -87,11 +87,14 @@ def agreement(
     elif weight.shape[0] != 1:
         plane = _product("bire,bjre->bij", _product("bird,ied->bire", u, weight[:, 0]), x)
     else:
-        probes = _product("bjre,jed->bjrd", x, weight[0])
-        # A CPU's matrix product is several times slower if its result's rows are short.
-        is_wide = u.shape[3] > sizes.out_capsules
-        plane = _product("bjrd,bird->bji", probes, u).mT if is_wide else _product("bird,bjrd->bij", u, probes)
+        plane = _dot_products(u, _product("bjre,jed->bjrd", x, weight[0]))
     return plane.to(dtype).contiguous().view(*sizes.batch, sizes.in_capsules, sizes.out_capsules)
+
+
+def _dot_products(u: Tensor, probes: Tensor) -> Tensor:
+    # A CPU's matrix product is several times slower if its result's rows are short.
+    is_wide = u.shape[3] > probes.shape[1]
+    return _product("bjrd,bird->bji", probes, u).mT if is_wide else _product("bird,bjrd->bij", u, probes)
 
 
 def summed_agreement(u: Tensor, weight: Tensor, x: Tensor, sizes: Sizes) -> Tensor:
