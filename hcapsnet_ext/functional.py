@@ -35,6 +35,7 @@ class _Keywords(TypedDict, total=False):
     batch_mean: bool
     coupling: Coupling
     accumulate: bool
+    similarity: str
     backend: str
 
 
@@ -81,6 +82,7 @@ def dynamic_routing(
     batch_mean: bool = False,
     coupling: Coupling = None,
     accumulate: bool = True,
+    similarity: str = "dot",
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Route I input capsules to J output capsules by agreement (Sabour, Frosst and Hinton, 2017).
@@ -113,6 +115,8 @@ def dynamic_routing(
         coupling: A function that replaces the softmax. It maps logits `[..., I, J]`, in float32 or float64,
             to couplings of the same shape. It sees a masked pair as -1e9.
         accumulate: If False, the logits are the initial ones plus the last agreement alone.
+        similarity: The measure of agreement. `"dot"` is a vote's dot product with its output, and `"cosine"`
+            is its cosine with the output's sum, where a length counts as at least 1e-8.
         backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
 
     Returns:
@@ -129,7 +133,7 @@ def dynamic_routing(
     tensors = Tensors(u, weight, bias, logits, input_mask, output_mask)
     options = Rule(
         iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
-        return_coupling, batch_mean, coupling, accumulate,
+        return_coupling, batch_mean, coupling, accumulate, similarity,
     )  # fmt: skip
     return route(tensors, check_routing(tensors, options), backend)
 
@@ -170,6 +174,7 @@ def route_votes(
     batch_mean: bool = False,
     coupling: Coupling = None,
     accumulate: bool = True,
+    similarity: str = "dot",
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Run `dynamic_routing` on votes that you have computed yourself.
@@ -197,6 +202,8 @@ def route_votes(
         coupling: A function that replaces the softmax. It maps logits `[..., I, J]`, in float32 or float64,
             to couplings of the same shape. It sees a masked pair as -1e9.
         accumulate: If False, the logits are the initial ones plus the last agreement alone.
+        similarity: The measure of agreement. `"dot"` is a vote's dot product with its output, and `"cosine"`
+            is its cosine with the output's sum, where a length counts as at least 1e-8.
         backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
 
     Returns:
@@ -209,7 +216,7 @@ def route_votes(
     tensors = Tensors(votes, None, bias, logits, input_mask, output_mask)
     options = Rule(
         iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
-        return_coupling, batch_mean, coupling, accumulate,
+        return_coupling, batch_mean, coupling, accumulate, similarity,
     )  # fmt: skip
     return route(tensors, check_vote_routing(tensors, options), backend)
 

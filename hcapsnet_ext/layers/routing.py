@@ -49,6 +49,8 @@ class RoutingCapsules(RoutedLayer):
         coupling: A function that replaces the softmax. It maps logits `[..., I, J]`, in float32 or float64,
             to couplings of the same shape. It sees a masked pair as -1e9.
         accumulate: If False, the logits are the initial ones plus the last agreement alone.
+        similarity: The measure of agreement. `"dot"` is a vote's dot product with its output, and `"cosine"`
+            is its cosine with the output's sum, where a length counts as at least 1e-8.
         init_std: The standard deviation of the initial weights. By default it follows from the sizes.
         backend: `"auto"`, `"native"` (raise if the kernels cannot run) or `"reference"` (plain PyTorch).
         device: The device of the parameters.
@@ -95,6 +97,7 @@ class RoutingCapsules(RoutedLayer):
         batch_mean: bool = False,
         coupling: Coupling = None,
         accumulate: bool = True,
+        similarity: str = "dot",
         init_std: float | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
@@ -123,7 +126,7 @@ class RoutingCapsules(RoutedLayer):
         check_choice("backend", backend, BACKENDS)
         options = Rule(
             iterations, softmax_over, mask_after_softmax, detach, leaky, activation, squash_k, eps,
-            return_coupling, batch_mean, coupling, accumulate,
+            return_coupling, batch_mean, coupling, accumulate, similarity,
         )  # fmt: skip
         if init_std is not None:
             check_non_negative("init_std", init_std)
@@ -149,7 +152,7 @@ class RoutingCapsules(RoutedLayer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A layer that was pickled before an option existed gets that option's default."""
         super().__setstate__(state)
-        for name, default in (("batch_mean", False), ("coupling", None), ("accumulate", True)):
+        for name, default in Rule._field_defaults.items():
             if not hasattr(self, name):
                 setattr(self, name, default)
 

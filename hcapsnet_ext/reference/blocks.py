@@ -8,6 +8,8 @@ from torch import Tensor
 from hcapsnet_ext.runtime.checks import SOFTMAX_AXES
 from hcapsnet_ext.runtime.precision import result_dtype, widen, without_autocast
 
+SHORTEST_IN_A_COSINE = 1e-8
+
 
 def stored_votes(u: Tensor, weight: Tensor, *, matrix_pose: bool = False) -> Tensor:
     """The votes [..., I, J, E], in float32 at least."""
@@ -87,3 +89,13 @@ def leaky_softmax(logits: Tensor, dim: int, leaky: bool, may_be_empty: bool) -> 
         return logits.softmax(dim)
     empty = (logits == -math.inf).all(dim, keepdim=True)
     return torch.where(empty, 0, torch.where(empty, 0, logits).softmax(dim))
+
+
+def clamped_length(square: Tensor, shortest: float) -> Tensor:
+    """Clamped before the root, whose derivative at zero is infinite."""
+    return square.clamp(min=shortest**2).sqrt()
+
+
+def direction(vectors: Tensor) -> Tensor:
+    """Unit vectors along the last axis, whose dot products are torch's `cosine_similarity`."""
+    return vectors / clamped_length(vectors.square().sum(-1, keepdim=True), SHORTEST_IN_A_COSINE)

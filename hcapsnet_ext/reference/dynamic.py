@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hcapsnet_ext.reference.blocks import leaky_softmax, squash, stored_votes
+from hcapsnet_ext.reference.blocks import direction, leaky_softmax, squash, stored_votes
 from hcapsnet_ext.runtime.checks import SOFTMAX_AXES
 from hcapsnet_ext.runtime.precision import result_dtype, widen
 
@@ -57,6 +57,7 @@ def route_votes(
     batch_mean: bool = False,
     coupling: Callable[[Tensor], Tensor] | None = None,
     accumulate: bool = True,
+    similarity: str = "dot",
     dtype: torch.dtype | None = None,
 ) -> Any:
     """Route votes by agreement. Returns v, or (v, last coupling) with ``return_coupling``, in ``dtype``."""
@@ -94,11 +95,12 @@ def route_votes(
         else:
             v = squash(s, activation=activation or "squash", squash_k=squash_k, eps=eps)
         if not last:
-            agreement = (current_votes * v[..., None, :, :]).sum(-1)
+            compared = (current_votes, v) if similarity == "dot" else (direction(current_votes), direction(s))
+            agreement = (compared[0] * compared[1][..., None, :, :]).sum(-1)
             if detach == "agreement":
                 agreement = agreement.detach()
             logits = (logits if accumulate else initial) + (
-                _batch_mean(agreement) if batch_mean else agreement
+                mean_over_batch(agreement) if batch_mean else agreement
             )
     return (v.to(dtype), c.to(dtype)) if return_coupling else v.to(dtype)
 
@@ -140,6 +142,6 @@ def _checked_result(name: str, result: Any, argument: Tensor) -> Tensor:
     return result.to(argument.dtype)
 
 
-def _batch_mean(plane: Tensor) -> Tensor:
+def mean_over_batch(plane: Tensor) -> Tensor:
     samples = math.prod(plane.shape[:-2])
     return plane.reshape(samples, *plane.shape[-2:]).sum(0) / max(samples, 1)

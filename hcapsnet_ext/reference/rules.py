@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hcapsnet_ext.reference import blocks
-from hcapsnet_ext.reference.blocks import stored_votes
+from hcapsnet_ext.reference.blocks import clamped_length, stored_votes
 from hcapsnet_ext.runtime.precision import in_full_precision
 
 
@@ -15,11 +15,6 @@ def as_divisor(total: Tensor) -> Tensor:
     """1 in place of a total of nothing, or of so little that the quotient's gradient would overflow."""
     limits = torch.finfo(total.dtype)
     return torch.where(total.abs() < limits.tiny / limits.eps, 1, total)
-
-
-def clamped_length(square: Tensor, shortest: float) -> Tensor:
-    """Clamped before the root, whose derivative at zero is infinite."""
-    return square.clamp(min=shortest**2).sqrt()
 
 
 @in_full_precision

@@ -8,7 +8,7 @@ from torch import Tensor
 from hcapsnet_ext import functional, reference
 from hcapsnet_ext.functional import dynamic_routing, softmax_coupling
 from hcapsnet_ext.ops.votes.checks import check_votes
-from hcapsnet_ext.reference.rules import clamped_length
+from hcapsnet_ext.reference.blocks import SHORTEST_IN_A_COSINE, clamped_length, direction
 from hcapsnet_ext.rules.checks import runs_on_blocks
 from hcapsnet_ext.rules.votes import Votes, votes_of
 from hcapsnet_ext.runtime.checks import check_choice, check_flag, check_iterations
@@ -45,8 +45,8 @@ def _fused_dot(u: Tensor, weight: Tensor, iterations: int, return_coupling: bool
 
 
 def _cosine(votes: Votes) -> Similarity:
-    lengths = clamped_length(votes.squared_lengths(), 1e-8)
-    return lambda s: votes.agreement(s / clamped_length(s.square().sum(-1, keepdim=True), 1e-8)) / lengths
+    lengths = clamped_length(votes.squared_lengths(), SHORTEST_IN_A_COSINE)
+    return lambda s: votes.agreement(direction(s)) / lengths
 
 
 def _pearson(votes: Votes) -> Similarity:

@@ -48,6 +48,14 @@ def test_the_batch_mean_is_fused(path, case, dtype, monkeypatch):
     assert kernels == ["route", "route"]
 
 
+@each_build
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_batch_mean_of_few_samples_in_inference(path, batch):
+    case = Case((batch, 150, 8, 3, 16), options=MEAN)  # Only some of the votes are stored.
+    tensors = case.tensors(torch.float32)
+    assert torch.equal(case.forward(tensors)[0], case.run(tensors)["v"])
+
+
 def test_vmap_takes_a_mean_for_each_batch():
     tensors = Case((6, 9, 8, 3, 16)).tensors()
     route = partial(dynamic_routing, weight=tensors["weight"], batch_mean=True)
@@ -62,6 +70,10 @@ def test_vmap_takes_a_mean_for_each_batch():
     [
         (Case((5, 3, 21, 3, 70), 3, extras=("input_mask",)), torch.float32),  # the most votes that are kept
         (Case((6, 3, 21, 3, 70), 3), torch.float32),
+        (Case((1, 150, 70, 2, 23), 3), torch.float32),  # matrices that are transposed in slices
+        (Case((33, 48, 40, 2, 30), 2), torch.float32),  # the same after whole tiles
+        (Case((33, 48, 40, 2, 30), 2, options={"similarity": "cosine"}), torch.float32),  # and on the blocks
+        (Case((2, 32, 128, 2, 9), 2, options={"similarity": "cosine"}), torch.float64),
         (Case((32, 1, 128, 1, 3), 2, options={"detach": True}), torch.float16),
         (Case((2, 1100, 3, 2, 3), 2, "votes"), torch.float32),  # several chains of inputs
         (Case((300, 5, 16, 3, 5), 2, "per-output"), torch.float32),  # grad_weight in slices of the batch

@@ -39,9 +39,10 @@ class Rule(NamedTuple):
     squash_k: float
     eps: float
     return_coupling: bool
-    batch_mean: bool
+    batch_mean: bool = False
     coupling: Coupling = None
     accumulate: bool = True
+    similarity: str = "dot"
 
 
 class Options(NamedTuple):

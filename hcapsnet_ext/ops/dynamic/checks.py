@@ -49,6 +49,7 @@ def checked_options(options: Rule) -> Rule:
     """The options as plain Python values, since numpy's would break a compiled graph."""
     checks.check_iterations(options.iterations)
     check_choice("softmax_over", options.softmax_over, tuple(SOFTMAX_AXES))
+    check_choice("similarity", options.similarity, ("dot", "cosine"))
     if not callable(options.activation):
         check_choice("activation", options.activation, (*ACTIVATIONS, None))
     checks.check_non_negative("squash_k", options.squash_k)
@@ -75,7 +76,7 @@ def checked_options(options: Rule) -> Rule:
 
 def kernel_options(tensors: Tensors, rule: Rule) -> Options | None:
     """The fused kernels' options for the same results and gradients, if there are any."""
-    if rule.coupling is not None or callable(rule.activation):
+    if rule.coupling is not None or callable(rule.activation) or rule.similarity != "dot":
         return None
     # Only a bias or logits can tell a detached agreement from detached votes.
     if rule.detach == "agreement" and (tensors.bias is not None or tensors.logits is not None):

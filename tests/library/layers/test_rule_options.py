@@ -1,10 +1,12 @@
-"""The options that change the loop itself: ``coupling``, ``accumulate`` and ``detach="agreement"``."""
+"""The options that change the loop itself: ``coupling``, ``accumulate``, ``similarity`` and ``detach``."""
 
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
+from routing_cases import assert_accurate, random_case
 from torch import nn
 from torch.testing import assert_close
 
@@ -22,6 +24,9 @@ OPTIONS = {
     "over-inputs": {"coupling": over_inputs},
     "replaced": {"accumulate": False},
     "detached": {"detach": "agreement"},
+    "cosine": {"similarity": "cosine"},
+    "mean-cosine": {"similarity": "cosine", "batch_mean": True, "accumulate": False},
+    "detached-cosine": {"similarity": "cosine", "detach": "agreement"},
     "all": {"coupling": torch.sigmoid, "accumulate": False, "detach": "agreement", "batch_mean": True},
 }
 
@@ -34,6 +39,8 @@ def plain_loop(votes, iterations, bias=0, logits=0, *, coupling=None, accumulate
         q = s.square().sum(-1, keepdim=True)
         v = q / (1 + q) * s / (q + 1e-7).sqrt()
         agreement = torch.einsum("bije,bje->bij", votes, v)
+        if options.get("similarity") == "cosine":
+            agreement = torch.cosine_similarity(votes, s[:, None], dim=-1)
         agreement = agreement.detach() if options.get("detach") else agreement
         b = (b if accumulate else initial) + (agreement.mean(0) if options.get("batch_mean") else agreement)
     return v
@@ -63,6 +70,13 @@ def test_results_and_gradients_are_those_of_a_plain_loop(name, backend):
                 assert_close(with_gradients(v, tensors), expected)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_the_cosine_combines_with_every_form_and_option(path, seed):
+    case = random_case(seed)
+    case = replace(case, options=case.options | {"similarity": "cosine"})
+    assert_accurate(case.run, case.tensors(torch.float32, path.device), draws=3)
+
+
 class Temperature(nn.Module):
     def __init__(self, dim=-1):
         super().__init__()
@@ -90,7 +104,7 @@ def test_masks_mean_for_a_softmax_given_as_a_function_what_they_do_for_ours(axis
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sigmoid", "replaced", "detached", "module"])
+@pytest.mark.parametrize("name", ["sigmoid", "replaced", "detached", "cosine", "module"])
 def test_a_layers_options_survive_copies_compilation_and_export(name):
     options = OPTIONS.get(name) or {"coupling": Temperature(-2)}
     layer = ext.RoutingCapsules(5, 4, 3, 2, learn_logits=True, init_std=1.0, **options).double()
@@ -127,6 +141,7 @@ def test_replaced_logits_and_a_plain_detached_agreement_keep_the_fused_kernels(m
         ({"coupling": torch.sigmoid, "softmax_over": "inputs"}, ValueError, "replaces the softmax"),
         ({"detach": "votes"}, ValueError, "'agreement'"),
         ({"accumulate": "no"}, TypeError, "accumulate"),
+        ({"similarity": "tanimoto"}, ValueError, "similarity .*'cosine'"),
     ],
 )
 def test_a_bad_option_is_named(options, error, message):

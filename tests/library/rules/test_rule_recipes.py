@@ -90,16 +90,14 @@ def test_ucaps_without_votes(path, dtype):
     assert_close(weight.cpu(), recorded["native_weight"].to(dtype))
     old = Old(biases=recorded["bias"].to(weight)[..., None, None], num_routing=3)
     conv = Old(weight=weight, bias=weight.new_zeros(len(weight)))
-    v = run_guide(UCAPS, x=inputs["u"][..., None, None], old=old, conv=conv)["v"]
+    v = run_guide(UCAPS, 1, x=inputs["u"][..., None, None], old=old, conv=conv)["v"]
     assert_recorded(recorded, {"v": v[..., 0, 0]}, inputs)
 
 
 def test_ucaps_on_stored_votes():
     recorded, inputs = recorded_inputs("ucaps-cosine", "u", "weight")
     votes, biases = (x[..., None, None] for x in (votes_of(**inputs), recorded["bias"]))
-    assert_recorded(
-        recorded, {"v": run_guide(UCAPS, 1)["update_routing"](votes, biases, 3)[..., 0, 0]}, inputs
-    )
+    assert_recorded(recorded, {"v": run_guide(UCAPS)["update_routing"](votes, biases, 3)[..., 0, 0]}, inputs)
 
 
 def convolved(conv, x):
@@ -110,8 +108,8 @@ def test_ucaps_in_three_dimensions_with_a_shared_convolution():
     (x, biases), conv = leaves((2, 4, 6, 2, 3, 2), (3, 5, 1, 1, 1)), nn.Conv3d(6, 15, 1).double()
     s, _ = plain(convolved(conv, x), activate=lambda s: s + biases, agree=cosine)
     for v in (
-        run_guide(UCAPS, x=x, old=Old(biases=biases, num_routing=3), conv=conv)["v"],
-        run_guide(UCAPS, 1)["update_routing"](convolved(conv, x), biases, 3),
+        run_guide(UCAPS, 1, x=x, old=Old(biases=biases, num_routing=3), conv=conv)["v"],
+        run_guide(UCAPS)["update_routing"](convolved(conv, x), biases, 3),
     ):
         assert_same(v, squashed(s + biases, 2, eps=0), (x, biases, *conv.parameters()))
 
