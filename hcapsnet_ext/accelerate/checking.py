@@ -23,12 +23,13 @@ from hcapsnet_ext.accelerate.operations import (
     WithoutEpsilons,
     computations,
 )
-from hcapsnet_ext.accelerate.probing import Probe, Refusal, with_batch
+from hcapsnet_ext.accelerate.probing import Probe, Refusal
 from hcapsnet_ext.accelerate.rule import MASKS, OUR_LAYOUTS, Rule
 from hcapsnet_ext.accelerate.wrapping import Case, kind_of
 
 _LARGE_SIZE = 1_000_003
 _LARGE_SIZE_OF_A_LIST = 1_031  # for a layer that stacks a copy of its weight for each sample, which is slow
+_TINY_SCALES = (1e-6, 1e-9)
 _ROUNDING = 1e-8  # of float64, after several iterations have amplified it
 
 
@@ -126,6 +127,10 @@ def checked_case(probe: Probe, rule: Rule) -> Case:
     if sum(finite) < 3:
         raise Mismatch("the layer's own results are not finite with random weights")
     Trial(probe, rule, sizes, 2.0).check(rule, gradients=False)
+    if rule.routing == "dynamic" and "similarity" in rule.options:
+        # A cosine's least length acts only on tiny vectors, and sooner on a squashed output than on its sum.
+        for scale in _TINY_SCALES:
+            Trial(probe, rule, sizes, scale).check(rule, gradients=False)
 
     example, smallest = rule.sizes_for(probe.full_call.arguments), {}
     for letter in _open_letters(rule):
@@ -149,7 +154,7 @@ def checked_case(probe: Probe, rule: Rule) -> Case:
 @torch.no_grad()
 def check_in_own_dtypes(layer: nn.Module, call: Call, probe: Probe, rule: Rule) -> None:
     """Refuse a layer for what its float64 copy hides, such as an epsilon from `torch.finfo`."""
-    call = call if probe.call is probe.full_call else with_batch(call, 2)
+    call = probe.shrink(call) if probe.shrink else call
     try:
         with Recorder() as recorder:
             old = tensors_in(call.run(layer.forward))

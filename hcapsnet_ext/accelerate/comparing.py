@@ -13,7 +13,8 @@ from hcapsnet_ext.accelerate.finding import Call
 from hcapsnet_ext.accelerate.isolation import cloned, map_tensors, tensors_in, widened
 from hcapsnet_ext.accelerate.operations import InFloat64
 from hcapsnet_ext.accelerate.pairing import Pairing
-from hcapsnet_ext.accelerate.probing import is_mask, with_batch
+from hcapsnet_ext.accelerate.probing import is_mask
+from hcapsnet_ext.accelerate.shrinking import with_batch
 
 # The parameters' deviation, the inputs' deviation and the batch size.
 _TRIALS = ((None, None, 2), (0.1, 0.3, 3), (0.5, 0.5, 1), (1.0, 1.0, 2), (3.0, 3.0, 3))

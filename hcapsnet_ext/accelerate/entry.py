@@ -88,7 +88,9 @@ def accelerate(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -
         hosts = {}
         for name in list(left):
             layer = model.get_submodule(name)
-            if found := _plans_for_parts(name, layer, candidates[name].calls, Report(replaced, left)):
+            found, of_parts = _plans_for_parts(name, layer, candidates[name].calls)
+            replaced, left = replaced | of_parts.replaced, left | of_parts.left
+            if found:
                 hosts[name] = getattr(layer, "_hcapsnet_parts", {}) | found
                 del left[name]
     for name, module in model.named_modules():
@@ -107,13 +109,14 @@ def accelerate(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -
     return Report(replaced, left)
 
 
-def _plans_for_parts(name: str, layer: nn.Module, calls: list[Call], report: Report) -> dict[Setting, Plan]:
-    """Searches the methods and functions of a layer that cannot be replaced whole, and adds to the report."""
+def _plans_for_parts(name: str, layer: nn.Module, calls: list[Call]) -> tuple[dict[Setting, Plan], Report]:
+    """Searches the methods and functions of a layer that cannot be replaced whole."""
     plans: dict[Setting, Plan] = {}
+    report = Report()
     bare = bare_copy(layer, isolation.copy_of)
     original = type(bare)
     if nn.utils.parametrize.is_parametrized(layer):
-        return plans
+        return plans, report
     for at, part in find_parts(bare, calls).items():
         if part.callers.isdisjoint(plans):
             key = f"{name}.{at.path}".lstrip(".")
@@ -127,7 +130,7 @@ def _plans_for_parts(name: str, layer: nn.Module, calls: list[Call], report: Rep
                 report.left[key] = str(refusal)
             else:
                 report.replaced[key] = _replacement(part.module, plans[at], part.calls)
-    return plans
+    return plans, report
 
 
 def _is_inside(name: str, outer: str) -> bool:

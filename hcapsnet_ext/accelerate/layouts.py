@@ -1,10 +1,9 @@
 """Orders of axes. A layout has a string of letters for each axis: ("", "i", "d", "je") is [1, I, D, J·E].
 
-The batch and the input capsules may each span three axes, so each has three letters. A weight that
-multiplies square poses has the letters p and q in place of e and d.
+The batch may span four axes, as with the positions in a volume, and the input capsules three. Each has that
+many letters. A weight that multiplies square poses has the letters p and q in place of e and d.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 Layout = tuple[str, ...]
 Sizes = Mapping[str, int]
-BATCH, INPUTS = "abc", "ikl"
+BATCH, INPUTS = "abcg", "ikl"
 _NAMES = dict.fromkeys(BATCH, "B") | dict.fromkeys(INPUTS, "I") | {"p": "E", "q": "D"}
 
 
@@ -49,17 +48,20 @@ def layouts_of(shape: Sequence[int], units: Sequence[str], sizes: Sizes) -> Iter
     """Every way in which these runs of letters, in any order and merged or not, make up a shape."""
     units = ["".join(letter for letter in unit if letter in sizes) for unit in units]
     units = [unit for unit in units if size_of(unit, sizes) > 1]
-    if math.prod(shape) != size_of("".join(units), sizes):
-        return
-    for order in itertools.permutations(units):
-        remaining, layout = list(order), []
-        for length in shape:
-            group = ""
-            while remaining and size_of(group, sizes) < length:
-                group += remaining.pop(0)
-            layout.append(group)
-        if shape_of(tuple(layout), sizes) == tuple(shape):
-            yield tuple(layout)
+    if math.prod(shape) == size_of("".join(units), sizes):
+        yield from _fillings(tuple(shape), units, sizes)
+
+
+def _fillings(shape: tuple[int, ...], units: list[str], sizes: Sizes, group: str = "") -> Iterator[Layout]:
+    """Fills one axis after another. `group` is what the first of them already has."""
+    if not shape:
+        yield ()
+    elif size_of(group, sizes) == shape[0]:
+        yield from ((group, *rest) for rest in _fillings(shape[1:], units, sizes))
+    else:
+        for index, unit in enumerate(units):
+            if shape[0] % size_of(group + unit, sizes) == 0:
+                yield from _fillings(shape, units[:index] + units[index + 1 :], sizes, group + unit)
 
 
 def spelled(layout: Layout) -> str:

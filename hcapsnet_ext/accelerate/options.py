@@ -69,6 +69,7 @@ def rough_rules(rule: Rule, probe: Probe, mixes_samples: bool) -> Iterator[Rule]
             yield replace(rule, routing="attention")
         return
     fixed: Options = {"batch_mean": True, "eps": 0} if mixes_samples else {"eps": 0}
+    fixed |= {"similarity": "cosine"} if names["cosine_similarity"] else {}
     for iterations in _iteration_counts(names):
         updates: list[Options] = [{}, {"accumulate": False}] if iterations > 2 else [{}]
         for update, activation, coupling in itertools.product(updates, activations, _couplings(rule, names)):

@@ -65,7 +65,7 @@ def _labelled(shape: torch.Size, others: list[str], ordered: bool) -> Iterator[L
     axes = [axis for axis, length in enumerate(shape) if length > 1]
     batches = [tuple(axes[:1]), (), *((axis,) for axis in axes), tuple(axes[:2]), tuple(axes[:3])]
     if len(others) == 2 and len(axes) > 4:  # A convolution leaves its positions after the votes' axes.
-        batches.insert(0, (axes[0], *axes[4:6]))
+        batches.insert(0, (axes[0], *axes[4:7]))
     for batch in dict.fromkeys(batches):
         rest = [axis for axis in axes if axis not in batch]
         for places in itertools.permutations(rest[::-1], len(others)):

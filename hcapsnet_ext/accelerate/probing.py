@@ -16,6 +16,7 @@ from hcapsnet_ext.accelerate.layouts import Sizes
 from hcapsnet_ext.accelerate.operations import InFloat64, Recorder, memory_of
 from hcapsnet_ext.accelerate.rule import OwnSquash
 from hcapsnet_ext.accelerate.settings import Reach, is_plain, summary
+from hcapsnet_ext.accelerate.shrinking import Shrink, shrink_for
 from hcapsnet_ext.accelerate.wrapping import has_hooks, restore
 
 _MOST_TENSORS = 3  # a weight, a bias and logits
@@ -27,16 +28,6 @@ class Refusal(Exception):
 
 def is_mask(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() or bool(((tensor == 0) | (tensor == 1)).all())
-
-
-def with_batch(call: Call, size: int) -> Call:
-    """The call with another length of axis 0, in the first tensor and in all that share its length."""
-    tensors = {
-        name: value for name, value in call.arguments.items() if torch.is_tensor(value) and value.dim()
-    }
-    length = len(next(iter(tensors.values()), ()))
-    rows = [row % length for row in range(size)] if length else []
-    return call.given({name: value[rows] for name, value in tensors.items() if len(value) == length})
 
 
 def bare_copy(layer: nn.Module, copy: Any) -> nn.Module:
@@ -72,9 +63,10 @@ def refuse_unless_replaceable(layer: nn.Module, calls: list[Call]) -> None:
 
 
 class Probe:
-    """A layer in one mode, with an example call that is cut to a small batch where the layer allows it."""
+    """A layer in one mode, with an example call that `shrink` makes quick to run."""
 
-    def __init__(self, layer: nn.Module, call: Call, training: bool, resize: bool = True) -> None:
+    def __init__(self, layer: nn.Module, call: Call, training: bool, shrink: Shrink | None) -> None:
+        self.shrink = shrink
         self.layer = bare_copy(layer, isolation.float64_copy)
         self.layer.train(training)
         self._reach = Reach(self.layer)
@@ -82,7 +74,7 @@ class Probe:
         self._own = isolation.own_tensors(self.layer)
         self._state = self._current_state()
         self.full_call = Call(map_tensors(isolation.widened, call.arguments), call.positional)
-        self.call = with_batch(self.full_call, 2) if resize else self.full_call
+        self.call = shrink(self.full_call) if shrink else self.full_call
         try:
             self._record()
         except Refusal:
@@ -186,18 +178,20 @@ class Probe:
 
 
 class ResizeError(Exception):
-    """The layer does not take another length of axis 0."""
+    """The layer does not take a smaller call than the example."""
 
 
 def probes_of(layer: nn.Module, call: Call, training: bool) -> Iterator[Probe]:
-    """A probe with a batch of two. Then the example itself, if that failed or axis 0 has length one."""
+    """A probe with a batch of two. Then the example itself, if that failed or axis 0 may not be the batch."""
     try:
-        yield Probe(layer, call, training)
-        if len(next(iter(tensors_in(call.arguments)))) > 1:
+        probe = Probe(layer, call, training, shrink_for(layer, call))
+        yield probe
+        given, probed = (tensors_in(each.arguments)[0] for each in (call, probe.call))
+        if len(given) > 1 or given.shape[1:] != probed.shape[1:]:
             return
     except ResizeError:
         pass
-    yield Probe(layer, call, training, resize=False)
+    yield Probe(layer, call, training, None)
 
 
 def _tracked_copy(tensor: Tensor) -> Tensor:
