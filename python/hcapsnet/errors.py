@@ -23,10 +23,16 @@ class UsageError(ValueError):
         return shortened(super().__str__())
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A question that names the nearest of the `known` names, or nothing if none is near."""
+    by_lower_case = {other.lower(): other for other in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f"did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
 def check_names(kind: str, given: Iterable[str], known: Collection[str]) -> None:
     """Refuse the name of a model, a setting or the like that is not `known`, and suggest the nearest."""
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+            hint = did_you_mean(name, known) or f"choose from {', '.join(known)}"
             raise UsageError(f"unknown {kind} {name!r}; {hint}")

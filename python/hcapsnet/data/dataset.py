@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import hashlib
 import json
 import os
@@ -27,7 +26,7 @@ from hcapsnet.data.pixel_range import measure_pixel_range
 from hcapsnet.data.record import ImageRecord, is_among, no_digests
 from hcapsnet.data.sampling import Parts, at_most, divide, given_parts
 from hcapsnet.data.split import Split
-from hcapsnet.errors import UsageError
+from hcapsnet.errors import UsageError, did_you_mean
 from hcapsnet.formatting import counted, some_of
 from hcapsnet.hierarchy import Hierarchy
 from hcapsnet.tables.paths import read_paths
@@ -225,11 +224,8 @@ def _list_one(
     path = Path(os.path.abspath(os.path.expanduser(data)))
     if path.exists():
         return str(path), (list_folder if path.is_dir() else list_manifest)(path, hierarchy, options)
-    close = difflib.get_close_matches(str(data).lower(), BUILT_IN, n=1)
-    raise UsageError(
-        f"{data} is not a folder, a manifest or a built-in dataset "
-        + (f"(did you mean {close[0]}?)" if close else f"({', '.join(BUILT_IN)})")
-    )
+    hint = did_you_mean(str(data), BUILT_IN) or ", ".join(BUILT_IN)
+    raise UsageError(f"{data} is not a folder, a manifest or a built-in dataset ({hint})")
 
 
 def _given_hierarchy(options: DataOptions) -> tuple[Hierarchy | None, tuple[str, ...]]:

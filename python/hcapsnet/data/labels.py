@@ -1,9 +1,8 @@
 """Find the class that a folder's or a row's names stand for."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 
-from hcapsnet.errors import UsageError
+from hcapsnet.errors import UsageError, did_you_mean
 from hcapsnet.formatting import some_of
 from hcapsnet.hierarchy import Hierarchy, Node
 
@@ -74,8 +73,5 @@ def _is_above(hierarchy: Hierarchy, node: Node, levels: Iterable[int], name: str
 
 def _hint(name: str, hierarchy: Hierarchy) -> str:
     known = [name for level in hierarchy.classes for name in level]
-    if name in known:
-        return f" (the hierarchy has {name!r} elsewhere)"
-    by_lower_case = {other.lower(): other for other in known}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75)
-    return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""
+    hint = f"the hierarchy has {name!r} elsewhere" if name in known else did_you_mean(name, known)
+    return hint and f" ({hint})"

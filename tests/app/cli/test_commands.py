@@ -97,7 +97,7 @@ def test_train_says_what_runs_and_writes_a_run(command, corners, tmp_path, backe
         (["fly"], "invalid choice"),
         (["train"], "name the data"),
         (["train", "--resume", "--out", "nothing"], "no run to resume"),
-        (["train", "fashion"], "did you mean fashion-mnist"),
+        (["train", "fashion"], "did you mean 'fashion-mnist'"),
         (["train", "DATA", "--epochs", "many"], "invalid int value"),
         (["train", "DATA", "--epochs", "0"], "epochs must be a whole number of at least 1"),
         (["train", "DATA", "--model", "resnet"], "unknown model"),

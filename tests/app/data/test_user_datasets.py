@@ -191,7 +191,7 @@ def test_unusable_data_is_refused_with_its_cause(tmp_path, pictures):
     for name, cause in causes.items():
         with pytest.raises(UsageError, match=cause):
             load_dataset(tmp_path / name)
-    with pytest.raises(UsageError, match="did you mean fashion-mnist"):
+    with pytest.raises(UsageError, match="did you mean 'fashion-mnist'"):
         load_dataset("FashionMNIST")
 
 

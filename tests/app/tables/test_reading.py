@@ -58,6 +58,21 @@ def test_a_code_page_is_detected_and_its_names_are_shown(read, refusal, encoding
     assert "is not utf-8 text" in refusal(content, encoding="utf-8")
 
 
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("shift_jis", ["犬", "鳥", "魚"]),
+        ("mac_roman", ["café", "thé", "crème"]),
+        ("cp1254", ["kuş", "balık"]),
+    ],
+)
+def test_names_that_are_too_short_to_detect_are_shown_and_the_flag_settles_them(read, encoding, names):
+    content = "\n".join(["class", *names]).encode(encoding)
+    guessed, note = read(content)
+    assert "--encoding" in note and all(name in note for name in guessed)
+    assert read(content, encoding=encoding) == (names, "")
+
+
 def test_an_unknown_encoding_is_refused(refusal):
     assert "--encoding must be" in refusal(TABLE, encoding="polish")
 
