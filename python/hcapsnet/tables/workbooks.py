@@ -51,7 +51,7 @@ def read_sheet(path: Path, raw: bytes, options: TableOptions) -> list[list[str]]
         if row < len(grid):
             grid[row] += [""] * (column - len(grid[row]))
             grid[row][column : column + 1] = [text]
-    for (top, left), (bottom, _) in sheets[0].merged_cell_ranges or ():
+    for (top, left), (bottom, _) in () if shown is _shown_in_ods else sheets[0].merged_cell_ranges or ():
         for cells in grid[top + 1 : bottom + 1]:
             cells[left : left + 1] = grid[top][left : left + 1]
     return grid
