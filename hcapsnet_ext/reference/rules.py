@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hcapsnet_ext.reference import blocks
-from hcapsnet_ext.reference.blocks import clamped_length, stored_votes
+from hcapsnet_ext.reference.blocks import SHORTEST_IN_A_COSINE, clamped_length, stored_votes
 from hcapsnet_ext.runtime.precision import in_full_precision
 
 
@@ -77,7 +77,11 @@ def _similarity(name: str, votes: Tensor, s: Tensor) -> Tensor:
     vote_square = (votes * votes).sum(-1)
     if name == "tanimoto":
         return dot / (vote_square + s_square - dot).clamp(min=1e-8)
-    return dot / clamped_length(vote_square, 1e-8) / clamped_length(s_square, 1e-8)
+    return (
+        dot
+        / clamped_length(vote_square, SHORTEST_IN_A_COSINE)
+        / clamped_length(s_square, SHORTEST_IN_A_COSINE)
+    )
 
 
 @in_full_precision

@@ -23,10 +23,10 @@ class UsageError(ValueError):
         return shortened(super().__str__())
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A question that names the nearest of the `known` names, or nothing if none is near."""
     by_lower_case = {other.lower(): other for other in known}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f"did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 

@@ -73,5 +73,7 @@ def _is_above(hierarchy: Hierarchy, node: Node, levels: Iterable[int], name: str
 
 def _hint(name: str, hierarchy: Hierarchy) -> str:
     known = [name for level in hierarchy.classes for name in level]
-    hint = f"the hierarchy has {name!r} elsewhere" if name in known else did_you_mean(name, known)
+    hint = (
+        f"the hierarchy has {name!r} elsewhere" if name in known else did_you_mean(name, known, cutoff=0.75)
+    )
     return hint and f" ({hint})"
