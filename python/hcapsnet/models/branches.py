@@ -18,13 +18,21 @@ CLASS_DIM = 16
 # Under cross-entropy a class's odds are this power of its capsule's length, after or before the squash.
 _LENGTH_POWER = 7
 _UNSQUASHED_POWER = 4
+_EM_EMPTY_LOGIT, _EM_INPUT_REWARD = -3.0, 5.0
 
 
 def _em_capsules(inputs: int, *sizes: int, **options: Any) -> nn.Module:
     """An activation's logit sums a cost over the inputs, so the temperature grows with their number."""
-    return ext.EMCapsules(
+    layer = ext.EMCapsules(
         inputs, *sizes, matrix_pose=False, variant="hahn", inverse_temperature=1 / inputs, **options
     )
+    # At that temperature training hardly moves beta_a. From 0, a class that wins no input would stay
+    # half active, far above the margin. So classes start switched off, and inputs count in their favour.
+    last_inverse_temperature = layer.inverse_temperature * (1 - 0.95**layer.iterations)
+    with torch.no_grad():
+        layer.beta_a.fill_(_EM_EMPTY_LOGIT / last_inverse_temperature)
+        layer.beta_u.sub_(_EM_INPUT_REWARD)
+    return layer
 
 
 ROUTINGS: dict[str, Callable[..., Any]] = {

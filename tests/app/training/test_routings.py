@@ -71,6 +71,16 @@ def test_each_routing_gives_scores_from_0_to_1_and_gradients_for_all_weights(rou
         torch.testing.assert_close(coupling.sum(1), torch.ones_like(coupling[:, 0]))
 
 
+@pytest.mark.parametrize(("inputs", "iterations"), [(8, 1), (512, 2), (2304, 3)])
+def test_an_em_class_starts_below_the_margin_without_inputs_and_rises_with_them(inputs, iterations):
+    torch.manual_seed(0)
+    layer = ROUTINGS["em"](inputs, 8, 2, 16, iterations=iterations, init_std=0.02)
+    poses = torch.randn(4, inputs, 8)
+    _, without_inputs = layer(poses, torch.zeros(4, inputs))
+    _, with_inputs = layer(poses, torch.ones(4, inputs))
+    assert without_inputs.max() < 0.1 and with_inputs.mean() > 0.5
+
+
 @pytest.mark.parametrize("routing", OTHERS)
 def test_a_warm_start_moves_every_weight_of_a_class_with_it(routing):
     earlier, later = (
