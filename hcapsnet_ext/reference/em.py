@@ -37,6 +37,11 @@ def cost_scale(variant: str, inputs: int, outputs: int) -> float:
     return 100 * outputs / inputs if variant == "gritzman" else 1.0
 
 
+def annealing(variant: str, iteration: int) -> float:
+    """The share of the inverse temperature that applies in an iteration, counted from 0."""
+    return 1 - VARIANTS[variant].anneals * 0.95 ** (iteration + 1)
+
+
 def input_weights(variant: str, a: Tensor) -> Tensor:
     """Yang divides each a·c by its sum over the outputs, which all but cancels the activation."""
     if variant != "yang":
@@ -149,7 +154,7 @@ def _fit_mixture(
     inverse_temperature: float = 0.01,
     variance_floor: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    epsilon, activation_floor, windows_compete, anneals = VARIANTS[variant]
+    epsilon, activation_floor, windows_compete, _ = VARIANTS[variant]
     floor = epsilon if variance_floor is None else variance_floor
     inputs, outputs = votes.shape[-3:-1]
     a = input_weights(variant, widen(a))[..., None]
@@ -168,7 +173,7 @@ def _fit_mixture(
         variance = (weights * squares).sum(-3) / (count + epsilon) + floor
         log_deviation = variance.log() / 2
         cost = cost_scale(variant, inputs, outputs) * (count * (beta_u[:, None] + log_deviation)).sum(-1)
-        evidence = inverse_temperature * (1 - anneals * 0.95 ** (iteration + 1)) * (beta_a - cost)
+        evidence = inverse_temperature * annealing(variant, iteration) * (beta_a - cost)
         if iteration < iterations - 1:
             log_act = (
                 (evidence.sigmoid() + activation_floor).log() if activation_floor else F.logsigmoid(evidence)

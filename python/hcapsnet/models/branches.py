@@ -12,6 +12,7 @@ import hcapsnet_ext as ext
 from hcapsnet.models.base import Shape
 from hcapsnet.models.convolutions import StackBuilder, keras_initialise, scale_width
 from hcapsnet.models.hcapsnet_presets import ONE_STEP_ROUTINGS, Architecture
+from hcapsnet_ext.reference.em import annealing
 
 PRIMARY_DIM = 8
 CLASS_DIM = 16
@@ -28,7 +29,7 @@ def _em_capsules(inputs: int, *sizes: int, **options: Any) -> nn.Module:
     )
     # At that temperature training hardly moves beta_a. From 0, a class that wins no input would stay
     # half active, far above the margin. So classes start switched off, and inputs count in their favour.
-    last_inverse_temperature = layer.inverse_temperature * (1 - 0.95**layer.iterations)
+    last_inverse_temperature = layer.inverse_temperature * annealing(layer.variant, layer.iterations - 1)
     with torch.no_grad():
         layer.beta_a.fill_(_EM_EMPTY_LOGIT / last_inverse_temperature)
         layer.beta_u.sub_(_EM_INPUT_REWARD)
