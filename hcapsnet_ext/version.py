@@ -1,3 +1,3 @@
 """The release number of both packages. pyproject.toml reads it from here."""
 
-__version__ = "0.2.2"
+__version__ = "0.2.3"

@@ -18,6 +18,7 @@ ONE_STEP_ROUTINGS = ("attention", "self")
 _SMALL_ADAM_EPS = 1e-11
 # Transformers and ConvNeXts forget their pretraining at the rate that suits a ResNet.
 _GENTLE_FINE_TUNING = {"backbone_rate": 0.005, "backbone_statistics": "kept"}
+_DINOV2_RATE = 0.001  # did better than the rate above on the validation photos of two datasets
 # The most that a backbone sees by default on a CPU, where the time grows with the square of the side.
 _CPU_SIDE, _CPU_PATCHES_ACROSS = 224, 10
 
@@ -205,6 +206,8 @@ def defaults(recipe: str | None, settings: Mapping[str, Any], device: torch.devi
         implied |= _GENTLE_FINE_TUNING
     elif hasattr(network, "forward_intermediates"):
         implied["backbone_stages"] = 2
+    if "dinov2" in network.pretrained_cfg.get("architecture", ""):
+        implied["backbone_rate"] = _DINOV2_RATE
     side, patch = max(network.pretrained_cfg["input_size"][1:]), patch_size(network)
     if on_cpu and patch >= 14 and hasattr(network, "dynamic_img_size"):  # timm interpolates its positions
         side = min(side, _CPU_PATCHES_ACROSS * patch)

@@ -161,6 +161,10 @@ def test_a_second_stage_is_pooled_and_follows_the_last(size, window, stride, fea
             (f"timm/{name}", {"backbone_rate": 0.005, "backbone_statistics": "kept"})
             for name in ("test_vit", "test_convnext", "xcit_nano_12_p16_224", "tiny_vit_5m_224", "levit_128s")
         ),
+        *(
+            (f"timm/{name}", {"backbone_rate": 0.001, "backbone_statistics": "kept"})
+            for name in ("vit_small_patch14_dinov2.lvd142m", "vit_small_patch14_reg4_dinov2")
+        ),
     ],
 )
 def test_only_a_plain_convolutional_network_is_tuned_at_the_full_rate(name, settings):
